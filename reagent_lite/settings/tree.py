@@ -1,0 +1,42 @@
+"""The root of the settings."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from reagent_lite.settings.base import Duration, Section
+from reagent_lite.settings.evaluation import Cpe, Gate
+from reagent_lite.settings.logs import Columns, EpisodeRules, Feedback, Logs, Reward
+from reagent_lite.settings.normalization import NormalizationSettings
+from reagent_lite.settings.policy import PolicySettings
+from reagent_lite.settings.training import Network, Split, Training
+
+
+class Settings(Section):
+    """Every setting of every stage. `load_settings` builds it from YAML and overrides."""
+
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds sampling, training and evaluation. The split does not depend on it."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount for one step, or for one `time_unit`."""
+    time_unit: Duration | None = None
+    """When set, a step is discounted by `gamma ** (time_diff / time_unit)`."""
+    one_step: bool = False
+    """Each row is an episode of its own: a contextual bandit."""
+    algorithm: Literal["auto", "dqn", "rainbow", "parametric_dqn", "sac", "td3", "ddpg"] = "auto"
+    """The learner; `auto` goes by the kind of action."""
+    memory_gb: float = Field(4.0, ge=1)
+    """What a process aims to stay within. Beyond it training streams and evaluation samples."""
+
+    columns: Columns = Columns()
+    logs: Logs = Logs()
+    episodes: EpisodeRules = EpisodeRules()
+    feedback: Feedback = Feedback()
+    reward: Reward = Reward()
+    split: Split = Split()
+    normalization: NormalizationSettings = NormalizationSettings()
+    network: Network = Network()
+    training: Training = Training()
+    policy: PolicySettings = PolicySettings()
+    cpe: Cpe = Cpe()
+    gate: Gate = Gate()
