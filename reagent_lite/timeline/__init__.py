@@ -1,0 +1,14 @@
+"""Logs to transitions: reading, checks, late rewards and the episode rules, on two engines."""
+
+from reagent_lite.timeline.build import LogSource, build_timeline
+from reagent_lite.timeline.manifest import Manifest, TableSchema
+from reagent_lite.timeline.transitions import Transitions, open_transitions
+
+__all__ = [
+    "LogSource",
+    "Manifest",
+    "TableSchema",
+    "Transitions",
+    "build_timeline",
+    "open_transitions",
+]

@@ -1,0 +1,67 @@
+"""Opening `DATA`, which is either a folder of transitions or raw logs."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from reagent_lite.errors import InputError
+from reagent_lite.settings import Settings, SettingsLike, load_settings
+from reagent_lite.timeline.build import LogSource, build_timeline, timeline_settings
+from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """A folder of transitions. No episode spans two files, and its rows are in order."""
+
+    path: Path
+    manifest: Manifest
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / name for name in self.manifest.files]
+
+
+@contextmanager
+def open_transitions(data: LogSource, settings: SettingsLike = None) -> Iterator[Transitions]:
+    """A folder of transitions as it is, or raw logs as transitions in a temporary folder."""
+    settings = load_settings(settings)
+    folder = _folder_of_transitions(data)
+    if folder:
+        transitions = Transitions(folder, read_manifest(folder))
+        _check(transitions, settings)
+        yield transitions
+        return
+    with tempfile.TemporaryDirectory(prefix="reagent-lite-") as scratch:
+        folder = Path(scratch) / "transitions"
+        yield Transitions(folder, build_timeline(data, folder, settings=settings))
+
+
+def _folder_of_transitions(data: LogSource) -> Path | None:
+    paths = data if isinstance(data, list | tuple) else [data]
+    for path in paths:
+        if isinstance(path, str | os.PathLike) and (Path(path) / FILE_NAME).is_file():
+            if len(paths) > 1:
+                raise InputError(
+                    f"{path} is a folder of transitions, which cannot be joined with other data. "
+                    "Give it alone, or run `reagent-lite timeline` on all the logs together."
+                )
+            return Path(path)
+    return None
+
+
+def _check(transitions: Transitions, settings: Settings) -> None:
+    for file in transitions.files:
+        if not file.is_file():
+            raise InputError(f"{file} is missing. Run `reagent-lite timeline` again.")
+    built, defaults = transitions.manifest.settings, timeline_settings(Settings())
+    for key, value in timeline_settings(settings, stated_only=True).items():
+        was = built.get(key, defaults.get(key))
+        if value != was:
+            raise InputError(
+                f"{transitions.path} was built with {key}={was!r}, so {key}={value!r} would have "
+                "no effect. Leave that setting out, or give the raw logs instead."
+            )
