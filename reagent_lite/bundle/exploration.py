@@ -1,0 +1,71 @@
+"""The one rule by which a graph's outputs become action probabilities, for CPE and for serving."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from reagent_lite.arrays import Floats, Ints
+
+_EDGE = 1e-7  # keeps an action at the very end of its range from mapping to infinity
+
+
+class Exploration(BaseModel):
+    """Exactly one of these is set. Greedy is an epsilon of 0."""
+
+    model_config = ConfigDict(frozen=True)
+
+    epsilon: float | None = None
+    temperature: float | None = None
+    noise: float | None = None
+
+
+def keep_familiar(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
+    """Discrete BCQ (Fujimoto et al. 2019): rule out, with -inf, each action that the logger's
+    imitation finds less than `threshold` times as likely as the likeliest one on offer."""
+    likeliest = np.maximum.reduceat(imitation, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
+    return np.where(imitation >= likeliest + np.log(threshold), q_values, -np.inf)
+
+
+def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Floats:
+    """The chance of each candidate, ragged like `scores`. Tied best scores share equally."""
+    starts = offsets[:-1]
+    counts = offsets[1:] - starts
+    gap = scores - np.maximum.reduceat(scores, starts).repeat(counts)
+    if exploration.temperature is not None:
+        weights = np.exp(gap / exploration.temperature)
+        softmax: Floats = weights / np.add.reduceat(weights, starts).repeat(counts)
+        return softmax
+    epsilon = exploration.epsilon or 0.0
+    best = gap == 0
+    share = (1 - epsilon) / np.add.reduceat(best, starts, dtype=np.float64)
+    chances: Floats = best * share.repeat(counts) + (epsilon / counts).repeat(counts)
+    # Rounding must not log a probability above 1.
+    return np.minimum(chances, 1.0, out=chances)
+
+
+@dataclass(frozen=True)
+class SquashedNormal:
+    """Continuous actions: tanh of a normal variable, stretched over [low, high]."""
+
+    mean: Floats
+    """[states, action features], before squashing."""
+    std: float
+    """0 for a deterministic policy, which has no density."""
+    low: Floats
+    high: Floats
+
+    def sample(self, rng: np.random.Generator) -> Floats:
+        """One action a state, in the user's units."""
+        unit = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
+        return self.low + (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2 * (self.high - self.low)
+
+    def log_density(self, actions: Floats) -> Floats:
+        """[states]: the log density of one action a state, in the user's units."""
+        half = (self.high - self.low) / 2
+        unit = ((actions - self.low) / half - 1).clip(_EDGE - 1, 1 - _EDGE)
+        normal = -0.5 * ((np.arctanh(unit) - self.mean) / self.std) ** 2
+        each = normal - np.log(self.std * np.sqrt(2 * np.pi) * half * (1 - unit**2))
+        inside = (actions >= self.low) & (actions <= self.high)
+        total: Floats = np.where(inside, each, -np.inf).sum(axis=1)
+        return total

@@ -1,0 +1,133 @@
+"""The `manifest.json` of a bundle."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from reagent_lite.bundle.exploration import Exploration
+from reagent_lite.errors import InputError
+from reagent_lite.output import PathLike
+from reagent_lite.schema import Schema
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+GRAPH_FILE = "policy.onnx"
+SEEN_FILE = "seen_episodes.npy"
+
+
+class TrainedOn(BaseModel):
+    """The data behind a policy. `SEEN_FILE` lists the episodes that it was trained or chosen on."""
+
+    fingerprint: str
+    """That of the transitions' manifest."""
+    split: dict[str, Any]
+    """The `split` settings."""
+    episodes: dict[str, int]
+    """How many fell to train, validation and test."""
+
+
+class BundleManifest(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    format: Literal["reagent-lite bundle"] = "reagent-lite bundle"
+    format_version: int = FORMAT_VERSION
+    model_version: str
+    algorithm: str
+    gamma: float
+    time_unit: float | None = None
+    inputs: Schema
+    exploration: Exploration
+    filter_threshold: float | None = None
+    """When set, the graph also gives `imitation`, and `keep_familiar` is applied."""
+    checksums: dict[str, str]
+    """SHA-256 by file name."""
+    trained_on: TrainedOn | None = None
+    """None for a policy that never saw logs."""
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def model_version(
+    graph: bytes, inputs: Schema, exploration: Exploration, filter_threshold: float | None
+) -> str:
+    """A hash of all that decides what is served, so it also vouches for those manifest fields."""
+    rules = [inputs.model_dump(exclude_none=True), exploration.model_dump(exclude_none=True)]
+    return checksum(graph + json.dumps([*rules, filter_threshold], sort_keys=True).encode())[:16]
+
+
+def find_bundle(path: PathLike) -> Path:
+    """The bundle's real folder, given it, a link to it, or the run that holds it."""
+    for folder in (Path(path), Path(path) / "policy"):
+        if (folder / MANIFEST_FILE).is_file():
+            return folder.resolve()
+    raise InputError(
+        f"{path} is not a bundle: it has no {MANIFEST_FILE}. "
+        "Give a run folder, or the folder that `export` wrote."
+    )
+
+
+def read_manifest(folder: Path) -> BundleManifest:
+    file = folder / MANIFEST_FILE
+    try:
+        stored = json.loads(file.read_bytes())
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if not isinstance(version, int) or version <= FORMAT_VERSION:
+            return BundleManifest.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{file} is not a bundle's manifest ({'.'.join(map(str, problem['loc']))}: "
+            f"{problem['msg']}). Export the policy again."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Export the policy again.") from error
+    raise InputError(
+        f"{file} has format version {version}, and this reagent-lite reads up to "
+        f"{FORMAT_VERSION}. Upgrade reagent-lite."
+    )
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether the folder holds a bundle and nothing else."""
+    try:
+        read_manifest(folder)
+    except InputError:
+        return False
+    return {file.name for file in folder.iterdir()} <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE}
+
+
+def write_bundle(
+    folder: Path,
+    graph: bytes,
+    *,
+    inputs: Schema,
+    exploration: Exploration,
+    algorithm: str,
+    gamma: float,
+    time_unit: float | None = None,
+    filter_threshold: float | None = None,
+    trained_on: TrainedOn | None = None,
+    seen: bytes | None = None,
+) -> BundleManifest:
+    files = {GRAPH_FILE: graph} | ({SEEN_FILE: seen} if seen else {})
+    manifest = BundleManifest(
+        model_version=model_version(graph, inputs, exploration, filter_threshold),
+        algorithm=algorithm,
+        gamma=gamma,
+        time_unit=time_unit,
+        inputs=inputs,
+        exploration=exploration,
+        filter_threshold=filter_threshold,
+        checksums={name: checksum(content) for name, content in files.items()},
+        trained_on=trained_on,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+    return manifest

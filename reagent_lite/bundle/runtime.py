@@ -1,0 +1,85 @@
+"""A bundle, loaded into ONNX Runtime and scored on arrays.
+
+The graph's inputs are encoded raw features (see `schema`); its outputs are float32, in the user's
+units. B is the number of states, K of discrete actions, C of candidates in all the states.
+
+| action | inputs | outputs |
+| --- | --- | --- |
+| discrete | `state` [B, F] float64 | `q_values` [B, K]; with a filter, `imitation` [B, K] |
+| parametric | `state`; `candidates` [C, A] float64; `owner` [C] int64 | the same, each [C] |
+| continuous | `state` | `mean` [B, A], before squashing |
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from reagent_lite.arrays import Floats, owners_of
+from reagent_lite.bundle.exploration import SquashedNormal, keep_familiar, probabilities
+from reagent_lite.bundle.manifest import (
+    GRAPH_FILE,
+    checksum,
+    find_bundle,
+    model_version,
+    read_manifest,
+)
+from reagent_lite.choices import Choices
+from reagent_lite.errors import InputError
+from reagent_lite.output import PathLike
+
+
+class Bundle:
+    def __init__(self, path: PathLike, *, threads: int = 1) -> None:
+        self.folder: Path = find_bundle(path)
+        self.manifest = manifest = read_manifest(self.folder)
+        graph = self.read(GRAPH_FILE)
+        rules = manifest.inputs, manifest.exploration, manifest.filter_threshold
+        if model_version(graph, *rules) != manifest.model_version:
+            raise InputError(
+                f"The manifest in {self.folder} was changed after export. "
+                "Use `reagent-lite export` to change a policy's exploration."
+            )
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.inter_op_num_threads = 1
+        try:
+            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no other base class
+            raise InputError(f"Cannot load {self.folder / GRAPH_FILE}: {error}") from error
+
+    def read(self, name: str) -> bytes:
+        """One of the bundle's files, checked against the manifest."""
+        file = self.folder / name
+        try:
+            content = file.read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+        if checksum(content) != self.manifest.checksums.get(name):
+            raise InputError(f"{file} fails its checksum. Copy or export the bundle again.")
+        return content
+
+    def score(self, states: Floats, choices: Choices) -> tuple[Floats, Floats]:
+        """The Q-value and the served probability of each candidate, both ragged like `choices`."""
+        owner = owners_of(choices.offsets)
+        if self.manifest.inputs.action_kind == "parametric":
+            feed = {"state": states, "candidates": choices.candidates, "owner": owner}
+            outputs = self._session.run(None, feed)
+        else:
+            dense = self._session.run(None, {"state": states})
+            outputs = [output[owner, choices.candidates] for output in dense]
+        scores = q_values = outputs[0].astype(np.float64)
+        threshold = self.manifest.filter_threshold
+        if threshold is not None:
+            scores = keep_familiar(q_values, outputs[1], choices.offsets, threshold)
+        return q_values, probabilities(scores, choices.offsets, self.manifest.exploration)
+
+    def distribution(self, states: Floats) -> SquashedNormal:
+        """The served distribution of a continuous action in each state."""
+        features = self.manifest.inputs.action_features
+        return SquashedNormal(
+            mean=self._session.run(None, {"state": states})[0].astype(np.float64),
+            std=self.manifest.exploration.noise or 0.0,
+            low=np.array([feature.low for feature in features]),
+            high=np.array([feature.high for feature in features]),
+        )

@@ -1,0 +1,1 @@
+"""Transitions as arrays: choosing episodes, reading them within a memory budget, encoding them."""

@@ -1,0 +1,153 @@
+"""A table of whole episodes' transitions to `Episodes`."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of, take_groups
+from reagent_lite.choices import Choices
+from reagent_lite.dataset.encode import encode_features, to_numpy
+from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.schema import Schema
+
+
+def stable_hashes(names: Any) -> Hashes:
+    """64 bits for each text of an Arrow column, the same on every machine and in every release."""
+    digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names.to_pylist())
+    return np.frombuffer(b"".join(digests), dtype="<u8")
+
+
+def episode_offsets(table: pa.Table) -> Ints:
+    ends = to_numpy(pc.or_(table["terminal"], table["truncated"]), np.bool_)
+    return np.concatenate([[0], np.flatnonzero(ends) + 1])
+
+
+def unit_hashes(table: pa.Table, first_rows: Ints) -> Hashes:
+    units = table["mdp_id"].take(first_rows)
+    if "unit_id" in table.column_names:
+        units = pc.coalesce(table["unit_id"].take(first_rows), units)
+    return stable_hashes(units)
+
+
+def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
+    """Encode the table for `schema`, which must list every discrete action that occurs in it.
+
+    Only `states` and the candidates' values depend on the schema's features, so the same table
+    encoded for two models lines up row for row.
+    """
+    offsets = episode_offsets(table)
+    first, last = offsets[:-1], offsets[1:] - 1
+    terminal = to_numpy(table["terminal"], np.bool_)[last]
+    has_final = ~terminal & to_numpy(table["next_state_features"].is_valid(), np.bool_)[last]
+    choices = action_index = action_values = None
+    if schema.action_kind == "continuous":
+        action_values = encode_features(table["action"], schema.action_features)
+    else:
+        offered = _offered(table, "possible_actions", schema)
+        action_index = _action_index(table, offered, schema)
+        choices, has_final = _with_final_choices(table, offered, offsets, has_final, schema)
+
+    final_rows = last[has_final]
+    next_state = np.arange(1, len(table) + 1)
+    next_state[last] = -1
+    next_state[final_rows] = len(table) + np.arange(len(final_rows))
+    states = table["state_features"].chunks + table["next_state_features"].take(final_rows).chunks
+    metrics = {}
+    if "metrics" in table.column_names:
+        columns = zip(table["metrics"].type.names, table["metrics"].flatten(), strict=True)
+        metrics = {name: np.nan_to_num(to_numpy(values)) for name, values in columns}
+    return Episodes(
+        schema=schema,
+        offsets=offsets,
+        unit=unit_hashes(table, first),
+        from_start=~to_numpy(table["began_earlier"], np.bool_)[first],
+        terminal=terminal,
+        states=encode_features(pa.chunked_array(states), schema.state_features),
+        next_state=next_state,
+        time_diff=to_numpy(table["time_diff"]),
+        reward=to_numpy(table["reward"]),
+        metrics=metrics,
+        propensity=to_numpy(table["action_probability"]),
+        choices=choices,
+        action_index=action_index,
+        action_values=action_values,
+    )
+
+
+def _codes(names: Any, schema: Schema) -> Ints:
+    return to_numpy(pc.index_in(names, value_set=pa.array(schema.actions, pa.string())), np.int32)
+
+
+def _lengths(table: pa.Table, column: str) -> Ints:
+    if column not in table.column_names:
+        return np.zeros(len(table), dtype=np.int64)
+    return to_numpy(pc.list_value_length(table[column]).fill_null(0), np.int64)
+
+
+def _offered(table: pa.Table, column: str, schema: Schema) -> Choices:
+    """The candidates in a column of lists. A discrete row that lists none offers every action."""
+    lengths = _lengths(table, column)
+    if schema.action_kind == "parametric":
+        listed = pc.list_flatten(table[column])
+        return Choices(offsets_of(lengths), encode_features(listed, schema.action_features))
+    offsets = offsets_of(np.where(lengths > 0, lengths, len(schema.actions)))
+    codes = np.empty(offsets[-1], dtype=np.int32)
+    is_listed = np.repeat(lengths > 0, np.diff(offsets))
+    if lengths.any():
+        codes[is_listed] = _codes(pc.list_flatten(table[column]), schema)
+    codes[~is_listed] = np.tile(np.arange(len(schema.actions)), np.count_nonzero(lengths == 0))
+    return Choices(offsets, codes)
+
+
+def _action_index(table: pa.Table, offered: Choices, schema: Schema) -> Ints:
+    if schema.action_kind == "parametric":
+        return to_numpy(table["action_index"], np.int64)
+    taken = _codes(table["action"], schema).repeat(np.diff(offered.offsets))
+    matches = np.flatnonzero(offered.candidates == taken)
+    starts = offered.offsets[:-1]
+    return matches[np.searchsorted(matches, starts)] - starts
+
+
+def _with_final_choices(
+    table: pa.Table, offered: Choices, offsets: Ints, has_final: Bools, schema: Schema
+) -> tuple[Choices, Bools]:
+    """Add the choices of the final states, and drop the final states whose choices are unknown.
+
+    Where the logs do not list them, they are known only if the offer never changed in the episode.
+    """
+    last = offsets[1:] - 1
+    listed = _lengths(table, "possible_next_actions")[last] > 0
+    if (has_final & ~listed).any():
+        has_final = has_final & (listed | _offer_is_constant(table, offsets))
+    sources = last[has_final]
+    from_list = listed[has_final]
+    if from_list.any():
+        lists = table.select(["possible_next_actions"]).take(sources[from_list])
+        extra = _offered(lists, "possible_next_actions", schema)
+        sources[from_list] = len(table) + np.arange(len(lists))
+        offered = Choices(
+            np.concatenate([offered.offsets, offered.offsets[-1] + extra.offsets[1:]]),
+            np.concatenate([offered.candidates, extra.candidates]),
+        )
+    if len(sources):
+        offered = offered.take(np.concatenate([np.arange(len(table)), sources]))
+    return offered, has_final
+
+
+def _offer_is_constant(table: pa.Table, offsets: Ints) -> Bools:
+    """[E]: each row of the episode lists the same candidates as its first."""
+    lengths = _lengths(table, "possible_actions")
+    first = offsets[owners_of(offsets)]
+    same = lengths == lengths[first]
+    if lengths.any():
+        rows, lists = np.flatnonzero(same), offsets_of(lengths)
+        own, groups = take_groups(lists, rows)
+        firsts, _ = take_groups(lists, first[rows])
+        flat = pc.list_flatten(table["possible_actions"])
+        for field in flat.flatten() if pa.types.is_struct(flat.type) else [flat]:
+            codes = to_numpy(pc.rank(field, tiebreaker="dense"), np.int64)
+            same[rows[owners_of(groups)[codes[own] != codes[firsts]]]] = False
+    return np.logical_and.reduceat(same, offsets[:-1])

@@ -1,0 +1,111 @@
+"""Whole episodes as arrays: what training, evaluation and inspection work on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from reagent_lite.arrays import Bools, Floats, Hashes, Ints, owners_of, take_groups
+from reagent_lite.choices import Choices
+from reagent_lite.schema import Schema
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """E episodes of N rows in all. Row `i` was decided in `states[i]`.
+
+    After those N states come the final states of cut-off episodes, where the logs give them.
+    """
+
+    schema: Schema
+    offsets: Ints
+    """[E + 1]: the rows of each episode."""
+    unit: Hashes
+    """[E]: equal for the episodes of one unit."""
+    from_start: Bools
+    """[E]: the first row is the episode's real start."""
+    terminal: Bools
+    """[E]: it really ended. Otherwise it was cut off."""
+    states: Floats
+    """[S, features], encoded but not normalized."""
+    next_state: Ints
+    """[N]: a place in `states`; -1 after a terminal row, or at a cut with no known next state."""
+    time_diff: Floats
+    """[N]; NaN where unknown."""
+    reward: Floats
+    """[N]"""
+    metrics: dict[str, Floats]
+    """[N] each; an absent value is 0."""
+    propensity: Floats
+    """[N]; NaN where unknown."""
+    choices: Choices | None
+    """What was on offer in each of the S states; None for continuous actions."""
+    action_index: Ints | None
+    """[N]: the logged action's place among its state's choices."""
+    action_values: Floats | None
+    """[N, action features]: the logged continuous action."""
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    @property
+    def rows(self) -> int:
+        return len(self.reward)
+
+    @cached_property
+    def episode_of_row(self) -> Ints:
+        return owners_of(self.offsets)
+
+    @cached_property
+    def step(self) -> Ints:
+        """[N]: the row's place in its episode, from 0."""
+        return np.arange(self.rows) - self.offsets[self.episode_of_row]
+
+    @cached_property
+    def complete(self) -> Bools:
+        """[N]: what follows the row is known. Any other row is only a state to bootstrap from."""
+        return (self.next_state >= 0) | self.terminal[self.episode_of_row]
+
+    @cached_property
+    def chosen(self) -> Ints:
+        """[N]: the logged action's position in `choices.candidates`."""
+        assert self.choices is not None and self.action_index is not None
+        return self.choices.offsets[: self.rows] + self.action_index
+
+    def discounts(self, gamma: float, time_unit: float | None) -> Floats:
+        """[N]: what the next state's value is multiplied by; 0 where there is no next state."""
+        steps = np.ones(self.rows)
+        if time_unit is not None:
+            known = np.isfinite(self.time_diff)
+            usual = np.median(self.time_diff[known]) if known.any() else time_unit
+            steps = np.where(known, self.time_diff, usual) / time_unit
+        return np.where(self.next_state >= 0, gamma**steps, 0.0)
+
+    def states_of(self, episodes: Ints) -> Ints:
+        """The places in `states` that `take(episodes)` keeps, in its order."""
+        rows, _ = take_groups(self.offsets, episodes)
+        final = self.next_state[self.offsets[episodes + 1] - 1]
+        return np.concatenate([rows, final[final >= 0]])
+
+    def take(self, episodes: Ints) -> "Episodes":
+        """These episodes, each at most once."""
+        rows, offsets = take_groups(self.offsets, episodes)
+        states = self.states_of(episodes)
+        moved = np.full(len(self.states) + 1, -1)  # the spare place maps -1 to itself
+        moved[states] = np.arange(len(states))
+        return Episodes(
+            schema=self.schema,
+            offsets=offsets,
+            unit=self.unit[episodes],
+            from_start=self.from_start[episodes],
+            terminal=self.terminal[episodes],
+            states=self.states[states],
+            next_state=moved[self.next_state[rows]],
+            time_diff=self.time_diff[rows],
+            reward=self.reward[rows],
+            metrics={name: values[rows] for name, values in self.metrics.items()},
+            propensity=self.propensity[rows],
+            choices=None if self.choices is None else self.choices.take(states),
+            action_index=None if self.action_index is None else self.action_index[rows],
+            action_values=None if self.action_values is None else self.action_values[rows],
+        )
