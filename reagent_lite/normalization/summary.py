@@ -1,0 +1,65 @@
+"""What one pass over the rows keeps of each feature: exact totals and a bounded sample."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from reagent_lite.arrays import Floats, Ints
+from reagent_lite.dataset.encode import to_numpy
+
+_HUGE = 1e150  # a square must not overflow: anything larger is as good as infinite
+
+
+@dataclass
+class Summary:
+    """The properties may be read once every block has been added."""
+
+    name: str
+    is_text: bool
+    rows: int = 0
+    absent: int = 0
+    low: float = np.inf
+    high: float = -np.inf
+    texts: Counter[str] = field(default_factory=Counter)
+    _sampled: list[Floats] = field(default_factory=list)
+
+    def add(self, column: Any, sampled: Ints) -> None:
+        """Count an Arrow column, and keep its values at these places."""
+        self.rows += len(column)
+        if self.is_text:
+            self.absent += column.null_count
+            counted = pc.value_counts(column.take(sampled).drop_null())
+            self.texts.update(dict(zip(*(c.to_pylist() for c in counted.flatten()), strict=True)))
+            return
+        values = to_numpy(column)
+        usable = np.abs(values) < _HUGE
+        self.absent += int(np.isnan(values).sum())
+        self.low = float(values.min(where=usable, initial=self.low))
+        self.high = float(values.max(where=usable, initial=self.high))
+        self._sampled.append(values[sampled[usable[sampled]]])
+
+    @property
+    def missing(self) -> float:
+        return self.absent / max(self.rows, 1)
+
+    @property
+    def varies(self) -> bool:
+        return len(self.texts) > 1 or self.low < self.high
+
+    @cached_property
+    def values(self) -> Floats:
+        """The sampled numbers, sorted."""
+        values = np.sort(np.concatenate([np.empty(0), *self._sampled]))
+        self._sampled.clear()
+        if self.varies and not self.is_text and (not len(values) or values[0] == values[-1]):
+            # The sample missed the few rows that differ.
+            return np.concatenate([[self.low], values, [self.high]])
+        return values
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((self.values == np.round(self.values)).all())

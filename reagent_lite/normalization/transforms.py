@@ -1,0 +1,115 @@
+"""The fitted transforms, as they are stored."""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from reagent_lite.schema import Feature, Schema
+
+FORMAT_VERSION = 1
+
+Kind = Literal[
+    "binary",
+    "probability",
+    "enum",
+    "continuous",
+    "boxcox",
+    "quantile",
+    "category",
+    "constant",
+    "dropped",
+]
+
+
+class Transform(BaseModel):
+    """How one feature becomes inputs of a network: a number, flags, both or neither.
+
+    The number is `(curve(x) - center) / scale` within `±clip`, for x within [`low`, `high`], and
+    0 where x is missing. The curve is the logit for `probability`, Box-Cox of
+    `1 + (x - low) / shift` for `boxcox`, x's place among `knots` for `quantile`, and else x.
+    """
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str
+    kind: Kind
+    why: str
+    missing: float = 0.0
+    """The share of training rows without a value."""
+    flag_missing: bool = False
+    """There is a flag that is 1 where the value is missing."""
+    values: list[float] = []
+    """Each of these encoded values has a flag that is 1 where the feature equals it."""
+    low: float | None = None
+    high: float | None = None
+    center: float = 0.0
+    scale: float = 1.0
+    clip: float = 10.0
+    shift: float = 1.0
+    power: float = 1.0
+    knots: list[float] = []
+
+    @property
+    def has_number(self) -> bool:
+        return self.kind not in ("category", "constant", "dropped")
+
+    @property
+    def width(self) -> int:
+        return self.has_number + len(self.values) + self.flag_missing
+
+
+class Row(NamedTuple):
+    """One line of the table that users read."""
+
+    feature: str
+    kind: str
+    missing: float
+    range: str
+    why: str
+
+
+class Normalization(BaseModel):
+    """The inputs of a model, and a transform for each, in the same order."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal["reagent-lite normalization"] = "reagent-lite normalization"
+    format_version: int = FORMAT_VERSION
+    inputs: Schema
+    state: list[Transform]
+    action: list[Transform] = []
+
+    @field_validator("format_version", mode="before")
+    @classmethod
+    def _readable(cls, version: Any) -> Any:
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ValueError(
+                f"this normalization has format version {version}, and this reagent-lite reads up "
+                f"to {FORMAT_VERSION}. Upgrade reagent-lite."
+            )
+        return version
+
+    def rows(self) -> list[Row]:
+        """A line for each feature. Those of the action are named `action.NAME`."""
+        groups = [
+            ("", self.inputs.state_features, self.state),
+            ("action.", self.inputs.action_features, self.action),
+        ]
+        return [
+            Row(prefix + feature.name, each.kind, each.missing, _range(feature), each.why)
+            for prefix, features, transforms in groups
+            for feature, each in zip(features, transforms, strict=True)
+        ]
+
+
+def _range(feature: Feature) -> str:
+    if feature.categories is not None:
+        count = len(feature.categories)
+        return "1 category" if count == 1 else f"{count} categories"
+    if feature.low is None or feature.high is None:
+        return "none"
+    if feature.low == feature.high:
+        return f"{feature.low:.12g}"
+    # Timestamps and large ids differ only in their last digits.
+    digits = 4 if feature.high - feature.low > 0.01 * abs(feature.high) else 16
+    return f"{feature.low:.{digits}g} to {feature.high:.{digits}g}"
