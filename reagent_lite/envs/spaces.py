@@ -1,0 +1,21 @@
+"""Ordinary Gymnasium spaces that also say what logs need: names, and what is missing."""
+
+import numpy as np
+from gymnasium import spaces
+
+MISSING = -1.0
+
+
+class Named(spaces.Discrete[np.int64]):
+    """A choice that is logged by its name. A name of None is a missing value."""
+
+    def __init__(self, *names: str | None) -> None:
+        super().__init__(len(names))
+        self.names = names
+
+
+class Amount(spaces.Box):
+    """One number from 0 to `high`, or `MISSING`."""
+
+    def __init__(self, high: float) -> None:
+        super().__init__(MISSING, high, shape=(1,), dtype=np.float64)
