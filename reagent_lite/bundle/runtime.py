@@ -59,16 +59,23 @@ class Bundle:
             raise InputError(f"{file} fails its checksum. Copy or export the bundle again.")
         return content
 
-    def score(self, states: Floats, choices: Choices) -> tuple[Floats, Floats]:
-        """The Q-value and the served probability of each candidate, both ragged like `choices`."""
-        owner = owners_of(choices.offsets)
-        if self.manifest.inputs.action_kind == "parametric":
+    def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
+        """The graph's outputs: ragged like `choices`, or one row a state for continuous actions."""
+        if choices is None:
+            outputs = self._session.run(None, {"state": states})
+        elif self.manifest.inputs.action_kind == "parametric":
+            owner = owners_of(choices.offsets)
             feed = {"state": states, "candidates": choices.candidates, "owner": owner}
             outputs = self._session.run(None, feed)
         else:
-            dense = self._session.run(None, {"state": states})
-            outputs = [output[owner, choices.candidates] for output in dense]
-        scores = q_values = outputs[0].astype(np.float64)
+            places = owners_of(choices.offsets), choices.candidates
+            outputs = [dense[places] for dense in self._session.run(None, {"state": states})]
+        return [output.astype(np.float64) for output in outputs]
+
+    def score(self, states: Floats, choices: Choices) -> tuple[Floats, Floats]:
+        """The Q-value and the served probability of each candidate, both ragged like `choices`."""
+        outputs = self.outputs(states, choices)
+        scores = q_values = outputs[0]
         threshold = self.manifest.filter_threshold
         if threshold is not None:
             scores = keep_familiar(q_values, outputs[1], choices.offsets, threshold)
@@ -78,7 +85,7 @@ class Bundle:
         """The served distribution of a continuous action in each state."""
         features = self.manifest.inputs.action_features
         return SquashedNormal(
-            mean=self._session.run(None, {"state": states})[0].astype(np.float64),
+            mean=self.outputs(states, None)[0],
             std=self.manifest.exploration.noise or 0.0,
             low=np.array([feature.low for feature in features]),
             high=np.array([feature.high for feature in features]),
