@@ -62,10 +62,11 @@ class SquashedNormal:
 
     def log_density(self, actions: Floats) -> Floats:
         """[states]: the log density of one action a state, in the user's units."""
-        half = (self.high - self.low) / 2
+        varies = self.high > self.low  # a feature with one value is certain to take it
+        half = np.where(varies, (self.high - self.low) / 2, 1)
         unit = ((actions - self.low) / half - 1).clip(_EDGE - 1, 1 - _EDGE)
         normal = -0.5 * ((np.arctanh(unit) - self.mean) / self.std) ** 2
         each = normal - np.log(self.std * np.sqrt(2 * np.pi) * half * (1 - unit**2))
         inside = (actions >= self.low) & (actions <= self.high)
-        total: Floats = np.where(inside, each, -np.inf).sum(axis=1)
+        total: Floats = np.where(inside, each * varies, -np.inf).sum(axis=1)
         return total

@@ -39,7 +39,7 @@ class Prepared:
 
 
 class Decider:
-    def __init__(self, bundle: Bundle, seed: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, seed: int | Sequence[int] | None = None) -> None:
         self.manifest = bundle.manifest
         self._bundle = bundle
         self._inputs = inputs = bundle.manifest.inputs
