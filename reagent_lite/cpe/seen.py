@@ -1,0 +1,124 @@
+"""Which episodes a policy was trained or chosen on, so that they are never used to judge it.
+
+An id alone does not identify an episode, since fresh logs often number theirs from 0 again. Nor
+does its content, since the common episodes of a small problem recur. So each episode is stored as
+64 bits: a hash of its id, how many of its first rows are vouched for, and a hash of their states
+and actions. Rewards may arrive late and episodes may grow, and neither changes these.
+"""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reagent_lite.arrays import Bools, Hashes, Ints, owners_of
+from reagent_lite.cpe.hashing import hash_rows, mix
+from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.dataset.convert import episode_offsets, stable_hashes
+from reagent_lite.dataset.encode import is_text, to_numpy
+
+_CONTENT_BITS, _LENGTH_BITS = 14, 6
+_ID_SHIFT = np.uint64(_CONTENT_BITS + _LENGTH_BITS)
+_CONTENT = np.uint64(2**_CONTENT_BITS - 1)
+_LONGEST = 2**_LENGTH_BITS - 1
+
+
+def record_seen(catalog: Catalog, chosen: Bools) -> bytes:
+    """The content of a bundle's list of seen episodes."""
+    records = [np.empty(0, dtype=np.uint64)]
+    for ids, offsets, rows in _blocks(catalog, chosen):
+        lengths = np.diff(offsets).clip(max=_LONGEST)
+        content = _content(rows, offsets[:-1], lengths)
+        records.append(ids << _ID_SHIFT | (lengths << _CONTENT_BITS).astype(np.uint64) | content)
+    return _stored(np.concatenate(records))
+
+
+def merge_seen(first: bytes, second: bytes) -> bytes:
+    return _stored(np.concatenate([_loaded(first), _loaded(second)]))
+
+
+def find_seen(catalog: Catalog, stored: bytes) -> tuple[Bools, int]:
+    """The catalog's episodes that the list holds, and how many others only share an id with one."""
+    records = _loaded(stored)
+    known, agrees, by_chance = [], [], []
+    for ids, offsets, rows in _blocks(catalog, np.ones(len(catalog), dtype=bool)):
+        low = np.searchsorted(records, ids << _ID_SHIFT)
+        high = np.searchsorted(records, ids << _ID_SHIFT | ~(~np.uint64(0) << _ID_SHIFT), "right")
+        known.append(high > low)
+        agrees.append(_any_agrees(records, low, high, offsets, rows))
+        # How often an episode agrees with a stranger's records tells what agreement is worth.
+        strangers = np.arange(len(ids))
+        strangers[high > low] = np.roll(strangers[high > low], 1)
+        by_chance.append(_any_agrees(records, low[strangers], high[strangers], offsets, rows))
+    same_id, same_content = np.concatenate(known), np.concatenate(agrees)
+    matches, agreeing = int(same_id.sum()), int(same_content.sum())
+    chance = int(np.concatenate(by_chance).sum())
+    if agreeing == matches or agreeing - chance > max(0.8 * (matches - chance), 4 * chance**0.5):
+        seen = same_id
+    elif agreeing - chance > 4 * np.sqrt(2 * chance) + matches / 2**10:
+        seen = same_content  # old episodes among fresh ones that reuse their ids
+    else:
+        seen = np.zeros_like(same_id)
+    return seen, matches - int(seen.sum())
+
+
+def _stored(records: Hashes) -> bytes:
+    records.sort()
+    distinct = np.ones(len(records), dtype=bool)
+    distinct[1:] = records[1:] != records[:-1]
+    file = io.BytesIO()
+    np.save(file, records[distinct].astype("<u8", copy=False), allow_pickle=False)
+    return file.getvalue()
+
+
+def _loaded(stored: bytes) -> Hashes:
+    return np.asarray(np.load(io.BytesIO(stored), allow_pickle=False), dtype=np.uint64)
+
+
+def _blocks(catalog: Catalog, chosen: Bools) -> Iterator[tuple[Hashes, Ints, Hashes]]:
+    """The episodes' id hashes, their offsets, and the running sum of their rows' hashes."""
+    columns = ["mdp_id", "state_features", "action", "terminal", "truncated"]
+    for table in catalog.stream(chosen, columns):
+        offsets = episode_offsets(table)
+        step = np.arange(len(table)) - offsets[owners_of(offsets)]
+        content = mix(_hashes(table["state_features"])) + _hashes(table["action"])
+        rows = np.append(np.uint64(0), np.cumsum(mix(content + step.astype(np.uint64))))
+        yield stable_hashes(table["mdp_id"].take(offsets[:-1])) >> _ID_SHIFT, offsets, rows
+
+
+def _hashes(column: Any) -> Hashes:
+    """0 for a null, so that a feature which later logs add does not change the earlier rows."""
+    if pa.types.is_struct(column.type):
+        total = np.zeros(len(column), dtype=np.uint64)
+        names = stable_hashes(pa.array(column.type.names, pa.string()))
+        for name, field in zip(names, column.flatten(), strict=True):
+            total += _hashes(field) * (name | np.uint64(1))
+        return total
+    if is_text(column.type):
+        coded = pc.dictionary_encode(column.fill_null("")).combine_chunks()
+        hashes = stable_hashes(coded.dictionary)[to_numpy(coded.indices, np.int64)]
+    else:
+        # Single precision, since the same logs may come again in another format.
+        with np.errstate(over="ignore"):
+            hashes = hash_rows(to_numpy(column).astype(np.float32)[:, None])
+    return hashes * to_numpy(column.is_valid(), np.bool_)
+
+
+def _content(rows: Hashes, starts: Ints, lengths: Ints) -> Hashes:
+    return (rows[starts + lengths] - rows[starts]) & _CONTENT
+
+
+def _any_agrees(records: Hashes, low: Ints, high: Ints, offsets: Ints, rows: Hashes) -> Bools:
+    """Whether each episode begins as one of its `records[low:high]` does."""
+    agrees = np.zeros(len(low), dtype=bool)
+    for nth in range(int((high - low).max())):
+        episodes = np.flatnonzero(low + nth < high)
+        record = records[low[episodes] + nth]
+        lengths = (record >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
+        there = np.diff(offsets)[episodes]
+        content = _content(rows, offsets[episodes], np.minimum(lengths, there))
+        agrees[episodes] |= (lengths <= there) & (content == record & _CONTENT)
+    return agrees

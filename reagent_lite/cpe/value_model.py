@@ -1,0 +1,229 @@
+"""Cross-fitted value and reward models: fitted Q evaluation on cells, averaged over partitions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reagent_lite.arrays import Floats, Ints
+from reagent_lite.cpe.bellman import Chain
+from reagent_lite.cpe.cells import Cells
+from reagent_lite.cpe.estimators import Values
+from reagent_lite.cpe.problem import Problem
+from reagent_lite.cpe.weights import Steps, Weights
+from reagent_lite.settings.evaluation import Cpe
+
+_TIME_EFFECT = 0.02  # the share of an outcome's variance from which the step is said to matter
+
+
+class Predictions:
+    """A model's view of one policy on the scored rows. The last axis is that of the signals."""
+
+    def __init__(self, problem: Problem) -> None:
+        signals = problem.signals.shape[1]
+        self.q, self.v = np.zeros((2, len(problem.rows), signals))
+        self.tail, self.tail_error = np.zeros((2, len(problem.scored), signals))
+        self.start_error = np.zeros((len(problem.scored), signals))
+        """What each episode's residuals say of the error in DM (Kallus and Uehara 2020)."""
+        self.action_reward, self.policy_reward = np.zeros((2, len(problem.rows)))
+        self.reward_error = np.zeros(len(problem.rows))
+        """What each row's residual says of the error in the mean of `policy_reward`."""
+        self.converged = True
+
+    def values(self, signal: int = 0) -> Values:
+        parts = self.q, self.v, self.tail, self.tail_error
+        return Values(*(np.ascontiguousarray(part[:, signal]) for part in parts))
+
+
+@dataclass(frozen=True)
+class ValueModel:
+    kind: str | None
+    """`table` or `trees`; None when there were no other units to fit on, and all is 0."""
+    uses_step: bool
+    predictions: list[Predictions]
+
+
+@dataclass(frozen=True)
+class _Fold:
+    places: Ints
+    """Of its episodes among the scored ones."""
+    row_places: Ints
+    rows: Ints
+    steps: Steps
+    fit_rows: Ints
+
+
+def fit_values(
+    problem: Problem,
+    policies: Sequence[Any],
+    weights: Sequence[Weights | None],
+    options: Cpe,
+    seed: int,
+) -> ValueModel:
+    """Predictions for each policy. Its `weights` say which of the cuts it would reach."""
+    rng = np.random.default_rng(seed)
+    predictions = [Predictions(problem) for _ in policies]
+    folds = problem.folds(options.folds)
+    if not folds:
+        return ValueModel(None, False, predictions)
+    cells = Cells(problem, with_step=False)
+    uses_step, horizon = _role_of_time(problem, cells, rng)
+    if uses_step:
+        cells = Cells(problem, with_step=True)
+    partitions = 1 if cells.exact else options.trees
+    at_cuts = [_mass_at_cuts(problem, each) for each in weights]
+    for places, fit_rows in folds:
+        episodes = problem.scored[places]
+        rows = problem.rows_of(episodes)
+        row_places = np.searchsorted(problem.rows, rows)
+        fold = _Fold(places, row_places, rows, problem.steps_of(episodes), fit_rows)
+        after, step = problem.episodes.next_state[fit_rows], problem.episodes.step[fit_rows]
+        futures = _logged_futures(problem)[fit_rows, None]
+        summed = np.zeros((len(fit_rows), len(policies)))
+        for number in range(partitions):
+            partition = cells.partition(fit_rows, _targets(problem, fit_rows, futures), rng)
+            for place, policy in enumerate(policies):
+                chain = Chain(problem, policy, partition, fit_rows, horizon)
+                _predict(
+                    problem,
+                    fold,
+                    chain,
+                    partition,
+                    at_cuts[place],
+                    predictions[place],
+                    1 / partitions,
+                )
+                if number + 1 < partitions:
+                    states = np.where(chain.knows(after), after, fit_rows)
+                    summed[:, place] += chain.expect(chain.acts, states, step + 1)[:, 0]
+            # The next tree splits where the values found so far differ.
+            futures = summed * problem.discount[fit_rows, None] / (number + 1)
+    return ValueModel("table" if cells.exact else "trees", uses_step, predictions)
+
+
+def _mass_at_cuts(problem: Problem, weights: Weights | None) -> Floats:
+    """For each scored episode, its tail's discounted weight in the estimates."""
+    steps = problem.steps
+    weight = 1.0 if weights is None else weights.shares[steps.last] * len(steps)
+    return problem.cut * weight * (steps.worth * steps.discount)[steps.last]
+
+
+def _predict(
+    problem: Problem,
+    fold: _Fold,
+    chain: Chain,
+    partition: Ints,
+    at_cuts: Floats,
+    out: Predictions,
+    share: float,
+) -> None:
+    """Add `share` of one chain's predictions for the fold to `out`."""
+    rows, steps = fold.rows, fold.steps
+    cell = partition[problem.chosen[rows]]
+    q, v = chain.q(cell, steps.step), chain.expect(chain.acts, rows, steps.step)
+
+    cut = np.flatnonzero(problem.cut[fold.places])
+    final = problem.episodes.next_state[rows[steps.last[cut]]]
+    known = chain.knows(final)
+    tail, past_cuts = np.zeros((len(steps), q.shape[1])), np.zeros(len(chain.counts))
+    for matrix, episodes, places in (
+        (chain.acts, cut[known], final[known]),
+        (chain.moves, cut[~known], cell[steps.last[cut[~known]]]),
+    ):
+        if len(episodes):
+            tail[episodes] = chain.expect(matrix, places, steps.lengths[episodes])
+            past_cuts += at_cuts[fold.places[episodes]] @ matrix[places]
+    tail *= steps.discount[steps.last, None]
+
+    after = steps.discount[:, None] * np.roll(v, -1, axis=0)
+    after[steps.last] = tail
+    residuals = problem.signals[rows] + after - q
+
+    # Each residual counts by how much more the policy visits its cell than the logs do.
+    logged_visits = chain.counts[cell] * len(rows) / len(fold.fit_rows)
+
+    def error(start: Floats, step: int) -> Floats:
+        ratio = chain.visits(start, step)[cell] / logged_visits
+        return np.add.reduceat(ratio[:, None] * residuals, steps.first)
+
+    out.q[fold.row_places] += share * q
+    out.v[fold.row_places] += share * v
+    out.tail[fold.places] += share * tail
+    out.start_error[fold.places] += share * error(chain.acts[rows[steps.first]].sum(axis=0), 0)
+    if past_cuts.any():
+        usual_step = round(np.average(steps.lengths, weights=at_cuts[fold.places]))
+        out.tail_error[fold.places] += share * error(past_cuts, usual_step)
+    acts, reward = chain.acts[rows], chain.reward[:, 0]
+    out.action_reward[fold.row_places] += share * reward[cell]
+    out.policy_reward[fold.row_places] += share * (acts @ reward)
+    ratio = acts.sum(axis=0)[cell] / logged_visits
+    out.reward_error[fold.row_places] += share * ratio * (problem.signals[rows, 0] - reward[cell])
+    out.converged &= chain.converged
+
+
+def _logged_futures(problem: Problem) -> Floats:
+    """[N]: the discounted reward that followed each row, for the next 64 steps at most."""
+    rows = np.arange(problem.episodes.rows)
+    last = (problem.episodes.offsets[1:] - 1)[problem.episodes.episode_of_row]
+    factor = problem.discount * (rows < last)
+    total = factor * np.roll(problem.signals[:, 0], -1)
+    for span in 2 ** np.arange(6):  # each pass doubles the steps that are summed
+        ahead = np.minimum(rows + span, last)
+        total, factor = total + factor * total[ahead], factor * factor[ahead]
+    return total
+
+
+def _targets(problem: Problem, rows: Ints, futures: Floats) -> Floats:
+    """What a tree should tell apart: the rewards, the endings and what follows."""
+    futures = _standardized(futures)
+    if futures.shape[1] > 2:
+        axes = np.linalg.eigh(futures.T @ futures)[1][:, -2:]
+        futures = futures @ axes / np.sqrt(futures.shape[1] / 2)
+    signals = _standardized(problem.signals[rows])
+    signals[:, 1:] /= signals.shape[1]
+    targets = np.hstack([signals, _standardized(problem.ended[rows, None] * 1.0) / 2, futures])
+    varies = targets.any(axis=0)
+    varies[0] |= not varies.any()
+    return targets[:, varies]
+
+
+def _standardized(columns: Floats) -> Floats:
+    spread = columns.std(axis=0)
+    varies = spread > 1e-9 * np.abs(columns).max(axis=0)
+    scaled: Floats = (columns - columns.mean(axis=0)) * varies / np.where(varies, spread, 1.0)
+    return scaled
+
+
+def _role_of_time(
+    problem: Problem, cells: Cells, rng: np.random.Generator
+) -> tuple[bool, int | None]:
+    """Whether the model needs the step as a feature, and the horizon to solve for.
+
+    States often leave out the clock. If only a fixed time limit depends on it, the model can pool
+    all the steps and count down to that limit.
+    """
+    rows = np.flatnonzero(problem.counted)
+    step = problem.episodes.step[rows]
+    if step.max() == 0:
+        return False, problem.horizon
+    targets = _targets(problem, rows, np.zeros((len(rows), 1)))
+    cell = cells.partition(rows, targets, rng)[problem.chosen[rows]]
+    reward, ended = problem.signals[rows, 0], problem.ended[rows] * 1.0
+    early = step + 1 != problem.time_limit
+    if _depends(reward, cell, step) or _depends(ended[early], cell[early], step[early]):
+        return True, problem.horizon
+    if problem.time_limit and _depends(ended, cell, step):
+        return False, min(problem.time_limit, problem.horizon or problem.time_limit)
+    return False, problem.horizon
+
+
+def _depends(outcome: Floats, cell: Ints, step: Ints) -> bool:
+    """Whether the step explains, beyond chance, some of what the cells leave unexplained."""
+    if len(outcome) == 0 or np.ptp(outcome) == 0:
+        return False
+    left = outcome - (np.bincount(cell, outcome) / np.bincount(cell).clip(1))[cell]
+    counts = np.bincount(step).clip(1)
+    explained = (np.bincount(step, left) ** 2 / counts).sum()
+    by_chance = left.var() * (len(counts) + 5 * np.sqrt(2 * len(counts)))
+    return bool(explained - by_chance > _TIME_EFFECT * outcome.var() * len(outcome))

@@ -1,0 +1,41 @@
+"""Self-contained HTML pages. A template extends `page.html`; `plotting` makes its images."""
+
+import math
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+
+def render(template: str, **values: object) -> str:
+    """Every value is escaped, so text from the logs stays text."""
+    return _environment().get_template(template).render(values)
+
+
+def format_together(*numbers: float) -> list[str]:
+    """Numbers to the same decimal place, with enough digits to tell them apart."""
+    size = max(map(abs, numbers))
+    if size == 0:
+        return ["0"] * len(numbers)
+    if not 1e-5 <= size < 1e9:
+        return [f"{number:.3g}" for number in numbers]
+    spread = max(max(numbers) - min(numbers), 1e-5 * size) if len(set(numbers)) > 1 else size / 100
+    places = max(1 - math.floor(math.log10(spread)), 2 - math.floor(math.log10(size)), 0)
+    return [f"{number:z,.{places}f}" for number in numbers]
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__name__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["format_together"] = format_together
+    environment.filters |= {
+        "number": lambda value: format_together(value)[0],
+        "count_of": "{:,.0f}".format,
+        "percent": "{:.1%}".format,
+    }
+    return environment
