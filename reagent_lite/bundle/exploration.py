@@ -1,6 +1,7 @@
 """The one rule by which a graph's outputs become action probabilities, for CPE and for serving."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -23,25 +24,44 @@ class Exploration(BaseModel):
 def keep_familiar(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
     """Discrete BCQ (Fujimoto et al. 2019): rule out, with -inf, each action that the logger's
     imitation finds less than `threshold` times as likely as the likeliest one on offer."""
-    likeliest = np.maximum.reduceat(imitation, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
-    return np.where(imitation >= likeliest + np.log(threshold), q_values, -np.inf)
+    familiar = imitation >= _greatest(imitation, offsets) + np.log(threshold)
+    return np.where(familiar, q_values, -np.inf)
 
 
 def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Floats:
     """The chance of each candidate, ragged like `scores`. Tied best scores share equally."""
-    starts = offsets[:-1]
-    counts = offsets[1:] - starts
-    gap = scores - np.maximum.reduceat(scores, starts).repeat(counts)
+    chances: Floats
     if exploration.temperature is not None:
-        weights = np.exp(gap / exploration.temperature)
-        softmax: Floats = weights / np.add.reduceat(weights, starts).repeat(counts)
-        return softmax
-    epsilon = exploration.epsilon or 0.0
-    best = gap == 0
-    share = (1 - epsilon) / np.add.reduceat(best, starts, dtype=np.float64)
-    chances: Floats = best * share.repeat(counts) + (epsilon / counts).repeat(counts)
-    # Rounding must not log a probability above 1.
-    return np.minimum(chances, 1.0, out=chances)
+        weights = np.exp((scores - _greatest(scores, offsets)) / exploration.temperature)
+        chances = weights / _total(weights, offsets)
+    else:
+        epsilon = exploration.epsilon or 0.0
+        best = (scores == _greatest(scores, offsets)).astype(np.float64)
+        chances = best * ((1 - epsilon) / _total(best, offsets)) + epsilon / _count(offsets)
+    return chances
+
+
+# For each candidate, a figure of its state. A lone state, as in most requests, gets a scalar: array
+# calls on a handful of numbers would cost as much as the network.
+
+
+def _greatest(values: Floats, offsets: Ints) -> Any:
+    if len(offsets) == 2:
+        return values[values.argmax()]
+    return np.maximum.reduceat(values, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
+
+
+def _total(values: Floats, offsets: Ints) -> Any:
+    if len(offsets) == 2:
+        return np.float64(sum(values.tolist()))
+    return np.add.reduceat(values, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
+
+
+def _count(offsets: Ints) -> Any:
+    if len(offsets) == 2:
+        return offsets.item(1)
+    counts = offsets[1:] - offsets[:-1]
+    return counts.repeat(counts)
 
 
 @dataclass(frozen=True)

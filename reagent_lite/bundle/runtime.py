@@ -11,9 +11,11 @@ units. B is the number of states, K of discrete actions, C of candidates in all 
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal, keep_familiar, probabilities
@@ -47,6 +49,7 @@ class Bundle:
             self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise InputError(f"Cannot load {self.folder / GRAPH_FILE}: {error}") from error
+        self._output_names = [output.name for output in self._session.get_outputs()]
 
     def read(self, name: str) -> bytes:
         """One of the bundle's files, checked against the manifest."""
@@ -61,16 +64,17 @@ class Bundle:
 
     def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
         """The graph's outputs: ragged like `choices`, or one row a state for continuous actions."""
-        if choices is None:
-            outputs = self._session.run(None, {"state": states})
-        elif self.manifest.inputs.action_kind == "parametric":
-            owner = owners_of(choices.offsets)
-            feed = {"state": states, "candidates": choices.candidates, "owner": owner}
-            outputs = self._session.run(None, feed)
-        else:
-            places = owners_of(choices.offsets), choices.candidates
-            outputs = [dense[places] for dense in self._session.run(None, {"state": states})]
-        return [output.astype(np.float64) for output in outputs]
+        feed: dict[str, NDArray[Any]] = {"state": states}
+        parametric = self.manifest.inputs.action_kind == "parametric"
+        if choices is not None and parametric:
+            feed |= {"candidates": choices.candidates, "owner": owners_of(choices.offsets)}
+        outputs = self._session.run(self._output_names, feed)
+        if choices is None or parametric:
+            return [output.astype(np.float64) for output in outputs]
+        places = choices.candidates
+        if len(states) > 1:
+            places = places + owners_of(choices.offsets) * outputs[0].shape[1]
+        return [dense.take(places).astype(np.float64) for dense in outputs]
 
     def score(self, states: Floats, choices: Choices) -> tuple[Floats, Floats]:
         """The Q-value and the served probability of each candidate, both ragged like `choices`."""

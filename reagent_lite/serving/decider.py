@@ -6,12 +6,11 @@ import random
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from reagent_lite.arrays import Floats
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.choices import Choices
 from reagent_lite.errors import ModelError
@@ -47,6 +46,7 @@ class Decider:
         self._candidates = Encoder("possible_actions", inputs.action_features)
         self._places = {name: place for place, name in enumerate(inputs.actions)}
         self._every_place = list(self._places.values())
+        self._every_action = Choices(np.array([0, len(self._places)]), np.arange(len(self._places)))
         self._noise = np.random.default_rng(seed)
         self._uniform = random.Random(int(self._noise.integers(2**63))).random
 
@@ -119,13 +119,18 @@ class Decider:
 
     def _draw_choices(self, prepared: Sequence[Prepared]) -> list[Decision]:
         parametric = self._inputs.action_kind == "parametric"
-        offsets = [0, *accumulate([len(one.candidates) for one in prepared])]
-        candidates = list(chain.from_iterable([one.candidates for one in prepared]))
-        choices = Choices(
-            np.array(offsets, np.int64),
-            np.array(candidates, np.float64 if parametric else np.int64),
-        )
-        q_array, chance_array = self._bundle.score(_states(prepared), choices)
+        offsets, states = [0], []
+        candidates: list[Any] = []
+        for one in prepared:
+            states.append(one.state)
+            candidates += one.candidates
+            offsets.append(len(candidates))
+        if len(prepared) == 1 and prepared[0].candidates is self._every_place:
+            choices = self._every_action
+        else:
+            kind = np.float64 if parametric else np.int64
+            choices = Choices(np.array(offsets, np.int64), np.array(candidates, kind))
+        q_array, chance_array = self._bundle.score(np.array(states, np.float64), choices)
         q_values, all_chances = q_array.tolist(), chance_array.tolist()
         self._check_finite(sum(q_values) + sum(all_chances))
         ids, version = _new_ids(len(prepared)), self.manifest.model_version
@@ -151,7 +156,9 @@ class Decider:
         return decisions
 
     def _draw_values(self, prepared: Sequence[Prepared]) -> list[Decision]:
-        distribution = self._bundle.distribution(_states(prepared))
+        distribution = self._bundle.distribution(
+            np.array([one.state for one in prepared], np.float64)
+        )
         self._check_finite(distribution.mean.sum())
         actions = distribution.sample(self._noise)
         densities = [None] * len(prepared)
@@ -185,10 +192,6 @@ def _as_map(features: object) -> Features:
     if isinstance(features, Mapping):
         return dict(features)
     raise RequestError("", f"must be a map from name to value, not {shown(features)}.")
-
-
-def _states(prepared: Sequence[Prepared]) -> Floats:
-    return np.array([one.state for one in prepared], np.float64)
 
 
 def _pieces(prepared: Sequence[Prepared]) -> Iterator[Sequence[Prepared]]:

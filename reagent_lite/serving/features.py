@@ -47,6 +47,11 @@ class Encoder:
             for place, feature in enumerate(features)
             if feature.categories is None
         }
+        self._codes = {
+            (feature.name, category): (place, feature.code(category))
+            for place, feature in enumerate(features)
+            for category in feature.categories or ()
+        }
         self._coded = {
             feature.name
             for feature in features
@@ -68,8 +73,11 @@ class Encoder:
         for name, value in sent.items():
             place, low, high = find(name, _NO_RANGE)
             kind = type(value)
-            if (kind is float or kind is int) and low <= value <= high:
+            if (kind is float or kind is int or kind is bool) and low <= value <= high:
                 row[place] = value
+                continue
+            if kind is str and (found := self._codes.get((name, value))):
+                row[found[0]] = found[1]
                 continue
             if name not in self._known:
                 unknown += 1
