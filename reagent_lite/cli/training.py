@@ -1,1 +1,74 @@
-"""Commands for training."""
+"""Commands that train, tune and export."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reagent_lite.cli.app import Config, Overrides, app
+from reagent_lite.errors import InputError
+
+RunFolder = Annotated[Path, typer.Option("--output", metavar="RUN", help="The run's folder.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")]
+
+
+@app.command()
+def train(
+    output: RunFolder,
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[DATA]...", help="Logs (files, folders, globs) or transitions."),
+    ] = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Learn from DATA.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a broken-off run.")] = False,
+    overwrite: Overwrite = False,
+    devices: Annotated[int, typer.Option(help="GPUs, or CPU processes where there are none.")] = 1,
+    init: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Start from this run's weights.")
+    ] = None,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train a policy, choose its checkpoint, export it and evaluate it."""
+    from reagent_lite.settings import load_settings
+
+    settings = load_settings(config, overrides or ())
+    if not (offline and data):
+        raise InputError("Give `train --offline DATA --output RUN`.")
+
+    from reagent_lite.cpe.report import print_report
+    from reagent_lite.pipeline.train import train_offline
+
+    report = train_offline(
+        data,
+        output,
+        settings=settings,
+        resume=resume,
+        overwrite=overwrite,
+        devices=devices,
+        init=init,
+    )
+    if report:
+        print_report(report)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    output: Annotated[Path, typer.Option("--output", metavar="BUNDLE", help="The new bundle.")],
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the one that the run chose.")
+    ] = None,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write a bundle from a checkpoint, or with other exploration."""
+    from reagent_lite.console import note
+    from reagent_lite.pipeline.export import export as export_run
+    from reagent_lite.settings import load_settings
+
+    settings = load_settings(config, overrides or ())
+    manifest = export_run(run, output, checkpoint=checkpoint, settings=settings)
+    note(f"Wrote model version {manifest.model_version} to {output}.")
+    if checkpoint or settings.policy.model_dump(exclude_none=True):
+        note("The run's report is of the run's own policy. Use `evaluate` for this one.")

@@ -71,10 +71,13 @@ class Catalog:
     def rows(self, chosen: Bools) -> int:
         return int(self.length.sum(where=chosen, dtype=np.int64))
 
+    def spare_bytes(self, memory_gb: float) -> float:
+        """What a process that keeps to this budget has left for data."""
+        return max(memory_gb * 1e9 - _PROCESS_BYTES - 30 * len(self), 0.1e9)
+
     def rows_that_fit(self, memory_gb: float) -> int:
         """How many rows can be worked on at once by a process that keeps to this budget."""
-        spare = max(memory_gb * 1e9 - _PROCESS_BYTES - 30 * len(self), 0.1e9)
-        return int(spare / (_BYTES_PER_VALUE * self._values_per_row))
+        return int(self.spare_bytes(memory_gb) / (_BYTES_PER_VALUE * self._values_per_row))
 
     def sample(self, chosen: Bools, max_rows: int) -> Bools:
         """Whole units from `chosen`, of about `max_rows` rows at most; all of them if they fit.

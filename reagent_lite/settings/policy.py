@@ -11,7 +11,7 @@ class PolicySettings(Section):
     """The exploration that is evaluated and served."""
 
     epsilon: float | None = Field(None, ge=0, le=1)
-    """The chance of a uniform choice among the possible actions; 0.05 unless softmax is chosen."""
+    """The chance of a uniform choice among the possible actions; 0.02 unless softmax is chosen."""
     temperature: float | None = Field(None, gt=0)
     """Softmax over the Q-values, at this temperature in units of reward."""
     noise: float | None = Field(None, ge=0)

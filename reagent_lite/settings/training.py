@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from reagent_lite.settings.base import Section
 
@@ -25,16 +25,67 @@ class Split(Section):
 
 
 class Network(Section):
-    """The shape of the networks."""
+    """The shape of the networks. Null is the algorithm's choice."""
 
-    hidden: list[PositiveInt] = Field([64, 64], min_length=1)
+    hidden: list[PositiveInt] | None = Field(None, min_length=1)
     """Layer widths."""
+    dueling: bool | None = None
+    """Separate the state's value from each discrete action's advantage."""
+    head: Literal["scalar", "c51", "qr", "iqn"] | None = None
+    """What is learned of the return: its mean, or its distribution."""
+    atoms: int | None = Field(None, ge=2)
+    """The atoms of C51 (51), or the quantiles of QR-DQN (16) or IQN (8)."""
+    noisy: bool | None = None
+    """Online only: explore with noisy nets in place of epsilon."""
 
 
 class Training(Section):
-    """The learner and its loop."""
+    """The learner and its loop. Null is the algorithm's choice, from the data."""
 
-    steps: PositiveInt = 10_000
-    """Gradient updates."""
+    steps: PositiveInt | None = None
+    """Gradient updates, for each recipe that is tried."""
     batch_size: PositiveInt = 256
     """Rows an update, over all devices."""
+    learning_rate: PositiveFloat | None = None
+    """Adam's rate at the start. It falls to zero along a cosine."""
+    weight_decay: NonNegativeFloat | None = None
+    """AdamW's decoupled decay."""
+    target_rate: float | None = Field(None, gt=0, le=1)
+    """How far the averaged (target) weights move toward the trained ones for each update."""
+    block: PositiveInt | None = None
+    """Updates whose batches and targets are prepared at once; 1 is the textbook algorithm."""
+    n_step: PositiveInt | None = None
+    """Logged steps summed before bootstrapping. Null tries several, and CPE chooses."""
+    double: bool | None = None
+    """Double Q-learning: the trained weights pick the next action, the averaged ones value it."""
+    target: Literal["max", "sarsa"] | None = None
+    """Bootstrap from the best next action, or from the logged one."""
+    prioritized: bool | None = None
+    """Draw rows in proportion to their error, with importance weights."""
+    safeguard: Literal["none", "cql", "bcq", "bc"] | None = None
+    """What keeps the policy near the logs. Null also tries one where they are narrow."""
+    cql_weight: PositiveFloat | None = None
+    """The weight of the conservative term, with values in units of their spread."""
+    bcq_threshold: float | None = Field(None, gt=0, le=1)
+    """An action stays in play if the logger takes it this often, relative to its favourite."""
+    bc_weight: PositiveFloat | None = None
+    """Continuous actions: the weight of staying near the logged action, against the value."""
+    action_ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """Continuous actions: `[low, high]` by action feature; by default the logged range."""
+    max_length_quantile: float = Field(1.0, gt=0, le=1)
+    """Episodes longer than this quantile of lengths are left out of training, never of CPE."""
+    candidates: PositiveInt = 4
+    """Checkpoints of each recipe that CPE chooses among: at all, 1/2, 1/4, ... of the steps."""
+    checkpoint_every: PositiveInt = 1000
+    """Updates between the points that `--resume` can go on from."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs when there is one for each process."""
+    cuda_graphs: bool = True
+    """On one GPU, replay each block of updates as a CUDA graph."""
+
+    @model_validator(mode="after")
+    def _ranges_are_ordered(self) -> Self:
+        for name, (low, high) in self.action_ranges.items():
+            if low >= high:
+                raise ValueError(f"training.action_ranges.{name} must be [low, high], low < high")
+        return self

@@ -1,0 +1,41 @@
+"""Choosing among a run's checkpoints, by CPE on the validation episodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reagent_lite.cpe.selection import Score, score_policies
+from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.exporting import exploration_of
+from reagent_lite.pipeline.planning import Data
+from reagent_lite.training.plan import Checkpoint
+from reagent_lite.training.run import Run
+
+_MAX_ROWS = 200_000  # the choice gains little from more, and each policy is scored on them all
+
+
+def in_order_of_preference(run: Run, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The order that stands without evidence: the longest trained first, by recipe."""
+    names = [recipe.name for recipe in run.plan.recipes]
+
+    def place(checkpoint: Checkpoint) -> tuple[float, int]:
+        done = checkpoint.step / run.plan.recipe(checkpoint.recipe).steps
+        return -done, names.index(checkpoint.recipe)
+
+    return sorted(checkpoints, key=place)
+
+
+def score_checkpoints(run: Run, checkpoints: Sequence[Checkpoint], data: Data) -> list[Score]:
+    """The test episodes play no part."""
+    catalog, settings = data.catalog, run.plan.settings
+    rows = min(_MAX_ROWS, catalog.rows_that_fit(settings.memory_gb))
+    scored = catalog.sample(data.parts.validation, rows // 2)
+    used = scored | catalog.sample(data.parts.train, max(rows - catalog.rows(scored), 1))
+    normalization = run.plan.normalization
+    episodes = to_episodes(catalog.read(used), normalization.inputs)
+    exploration = exploration_of(settings.policy, normalization.inputs.action_kind)
+    policies = [
+        run.policy(checkpoint).behaviour(episodes.states, episodes.choices, exploration)
+        for checkpoint in checkpoints
+    ]
+    return score_policies(episodes, np.asarray(scored[used]), policies, normalization, settings)

@@ -1,0 +1,177 @@
+"""From transitions and settings to a run that is ready to train, new or resumed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reagent_lite.bundle.manifest import TrainedOn
+from reagent_lite.console import note, warn
+from reagent_lite.cpe.seen import merge_seen, record_seen
+from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.dataset.split import Parts
+from reagent_lite.errors import InputError
+from reagent_lite.exporting import exploration_of
+from reagent_lite.normalization import Normalization, fit_normalization
+from reagent_lite.output import whole_folder
+from reagent_lite.schema import Schema
+from reagent_lite.settings import Settings, SettingsLike, layered, to_yaml
+from reagent_lite.settings.load import dotted
+from reagent_lite.training.devices import Team
+from reagent_lite.training.feed import buffer_rows, without_outliers
+from reagent_lite.training.inputs import Inputs
+from reagent_lite.training.plan import Plan
+from reagent_lite.training.recipes import Recipe, continued, offline_recipes
+from reagent_lite.training.run import Run, is_run
+from reagent_lite.training.scale import fit_scale
+
+_SAMPLE_ROWS = 100_000
+_PROBE_STATES = 256
+
+
+@dataclass(frozen=True)
+class Data:
+    """Transitions, and the part that each episode plays."""
+
+    catalog: Catalog
+    parts: Parts
+
+
+def create_run(
+    folder: Path, data: Data, settings: Settings, team: Team, earlier: Run | None = None
+) -> Run:
+    """Decide the plan and lay the run out. Nothing is written unless the plan can be trained."""
+    catalog, manifest = data.catalog, data.catalog.manifest
+    exploration_of(settings.policy, manifest.table.action_kind)
+    train = without_outliers(catalog, data.parts.train, settings)
+    if left_out := int(data.parts.train.sum() - train.sum()):
+        note(f"{left_out:,} episodes of outlying length are left out of training.")
+    if team.size > min(train.sum(), settings.training.batch_size):
+        raise InputError(
+            f"{team.size} devices need as many training episodes ({train.sum()}) and rows in "
+            f"training.batch_size ({settings.training.batch_size}). Use fewer devices."
+        )
+    if earlier:
+        normalization = earlier.plan.normalization
+        check_fits(
+            normalization.inputs, manifest.table.action_kind, manifest.table.actions, earlier
+        )
+    else:
+        normalization = with_action_ranges(fit_normalization(catalog, train, settings), settings)
+    sample_rows = min(_SAMPLE_ROWS, catalog.rows_that_fit(settings.memory_gb))
+    sample = to_episodes(catalog.read(catalog.sample(train, sample_rows)), normalization.inputs)
+    if not sample.complete.any():
+        raise InputError(
+            "No training row can be learned from: each episode is cut off after one action. Log "
+            "next_state_features, or set one_step=true if each decision stands alone."
+        )
+    rows = catalog.rows(train)
+    buffer = buffer_rows(catalog, sample, Inputs(normalization), rows // team.size, settings, team)
+    recipes = offline_recipes(settings, sample, rows)
+    discount = sample.discounts(settings.gamma, settings.time_unit)
+    scale = fit_scale(sample, discount, (manifest.reward_min, manifest.reward_max))
+    seen = record_seen(catalog, ~data.parts.test)
+    if earlier:
+        kind = manifest.table.action_kind
+        recipes = [continued(earlier_recipe(earlier), settings, kind, steps=recipes[0].steps)]
+        scale = earlier.plan.scale.widened(scale)
+        seen = merge_seen(seen, before) if (before := earlier.seen()) else seen
+    if buffer is not None:
+        recipes = _for_streaming(recipes, settings)
+        note(f"The training rows exceed memory_gb, so they stream, {buffer:,} at a time.")
+    plan = Plan(
+        stated=settings.model_dump(mode="json", exclude_unset=True),
+        normalization=normalization,
+        scale=scale,
+        recipes=recipes,
+        trained_on=TrainedOn(
+            fingerprint=manifest.fingerprint,
+            split=settings.split.model_dump(),
+            episodes=data.parts.counts(),
+        ),
+        ranks=team.size,
+        buffer_rows=buffer,
+    )
+    return lay_out_run(folder, plan, sample, seen, earlier, layered(manifest.settings, settings))
+
+
+def lay_out_run(
+    folder: Path,
+    plan: Plan,
+    sample: Episodes,
+    seen: bytes | None,
+    earlier: Run | None,
+    resolved: Settings,
+) -> Run:
+    probe = np.unique(np.linspace(0, len(sample.states) - 1, _PROBE_STATES).astype(np.int64))
+    choices = None if sample.choices is None else sample.choices.take(probe)
+    start = earlier.load_weights(earlier.checkpoint()) if earlier else None
+    with whole_folder(folder, is_run) as scratch:
+        Run.lay_out(scratch, plan, (sample.states[probe], choices), seen, start)
+        (scratch / "config.yaml").write_text(to_yaml(resolved), encoding="utf-8")
+    return Run(folder)
+
+
+def earlier_recipe(earlier: Run) -> Recipe:
+    return earlier.plan.recipe(earlier.checkpoint().recipe)
+
+
+def check_fits(schema: Schema, kind: str, actions: list[str], earlier: Run) -> None:
+    unknown = sorted(set(actions) - set(schema.actions))
+    if kind != schema.action_kind or unknown:
+        what = f"the action {unknown[0]!r}" if kind == schema.action_kind else f"{kind} actions"
+        raise InputError(f"The run {earlier.folder} never knew {what}. Train without --init.")
+
+
+def with_action_ranges(normalization: Normalization, settings: Settings) -> Normalization:
+    schema, ranges = normalization.inputs, settings.training.action_ranges
+    known = [f.name for f in schema.action_features] if schema.action_kind == "continuous" else []
+    for name in ranges.keys() - known:
+        raise InputError(
+            f"training.action_ranges names {name!r}, which is no feature of a continuous action. "
+            f"These logs have: {', '.join(known) or 'none'}."
+        )
+    features = [
+        f.model_copy(update=dict(zip(("low", "high"), ranges.get(f.name, ()), strict=False)))
+        for f in schema.action_features
+    ]
+    inputs = schema.model_copy(update={"action_features": features})
+    return normalization.model_copy(update={"inputs": inputs})
+
+
+def resumed_settings(stored: dict[str, Any], given: SettingsLike, folder: Path) -> Settings:
+    """The stored settings. Those given again must be the same."""
+    settings = layered(stored, None)
+    before = dict(dotted(settings.model_dump()))
+    for key, value in dotted(layered(stored, given).model_dump()):
+        if before.get(key) != value:
+            raise InputError(
+                f"{folder} was started with {key}={before.get(key)!r}, not {value!r}. Resume with "
+                "the same settings, or start a new run, from these weights if you like (--init)."
+            )
+    return settings
+
+
+def check_resumable(plan: Plan, fingerprint: str, ranks: int, folder: Path) -> None:
+    if plan.trained_on is None or plan.trained_on.fingerprint != fingerprint:
+        raise InputError(
+            f"{folder} was started on other data. Resume with the same logs, or start a new run, "
+            "from these weights if you like (--init)."
+        )
+    if plan.ranks != ranks:
+        raise InputError(f"{folder} was started on {plan.ranks} device(s). Resume on as many.")
+
+
+def _for_streaming(recipes: list[Recipe], settings: Settings) -> list[Recipe]:
+    """Priorities would be forgotten with each buffer, before most rows had been drawn once."""
+    if settings.training.prioritized:
+        raise InputError(
+            "training.prioritized needs all training rows in memory, and these exceed memory_gb. "
+            "Raise memory_gb, or remove the setting."
+        )
+    if any(recipe.prioritized for recipe in recipes):
+        warn("Prioritized replay is off, since the training rows stream.")
+    return [recipe.model_copy(update={"prioritized": False}) for recipe in recipes]

@@ -1,0 +1,1 @@
+"""Learning a policy from transitions: networks, losses, one loop, checkpoints, devices."""

@@ -1,0 +1,58 @@
+"""Everything that is decided before the first update. It is stored with the run."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from reagent_lite.bundle.manifest import TrainedOn
+from reagent_lite.normalization import Normalization
+from reagent_lite.settings import Settings, load_settings
+from reagent_lite.training.recipes import Recipe
+from reagent_lite.training.scale import ValueScale
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint(BaseModel, frozen=True):
+    """The averaged weights of one recipe after some updates: a candidate for export."""
+
+    recipe: str
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe}-{self.step}"
+
+
+class Plan(BaseModel, frozen=True):
+    format: Literal["reagent-lite run"] = "reagent-lite run"
+    format_version: int = FORMAT_VERSION
+    stated: dict[str, Any]
+    """The settings that the user gave."""
+    normalization: Normalization
+    scale: ValueScale
+    recipes: list[Recipe]
+    trained_on: TrainedOn | None = None
+    ranks: int = 1
+    buffer_rows: int | None = None
+    """The rows that a rank holds at a time when it streams; None when it holds all of its own."""
+
+    @property
+    def settings(self) -> Settings:
+        return load_settings(self.stated)
+
+    def recipe(self, name: str) -> Recipe:
+        return next(recipe for recipe in self.recipes if recipe.name == name)
+
+
+class Progress(BaseModel):
+    """How far a run has come."""
+
+    recipe: int = 0
+    """The place of the recipe in training; past the last when all are done."""
+    step: int = 0
+    checkpoints: list[Checkpoint] = []
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    """Recipe to quantity to (step, value)."""
+    notes: list[str] = []
+    chosen: Checkpoint | None = None
