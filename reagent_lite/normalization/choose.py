@@ -67,7 +67,7 @@ def _text(summary: Summary, override: Override, most: int) -> tuple[Feature, dic
     kept = sorted(counts, key=lambda text: (-counts[text], text))
     if override.kind is None and (len(kept) > most or len(kept) > max(total / 2, 20)):
         # Too rare to learn from. Together they teach the network what an unseen value means.
-        kept = [text for text in kept if counts[text] >= max(2, total / (4 * most))]
+        kept = [text for text in kept if counts[text] >= max(2, total / max(4 * most, 2000))]
     kept = sorted(kept[:most])
     feature = Feature(name=summary.name, categories=kept)
     if not summary.varies:
@@ -163,9 +163,11 @@ def _center_and_scale(values: Floats) -> tuple[float, float]:
 
 
 def _is_tame(standard: Floats) -> bool:
-    """Whether sorted, standardized values are not lopsided, and no tail squeezes their bulk."""
-    low, high = _quantiles(standard, np.array([0.05, 0.95]))
-    return bool(abs((standard**3).mean()) < 1.75 and high - low > 2.2)
+    """Whether sorted, standardized values leave their bulk room: no tail is long and heavy."""
+    low, lower, upper, high = _quantiles(standard, np.array([0.05, 0.25, 0.75, 0.95]))
+    short_tails = np.abs(standard).max() < 5 and upper - lower > 0.25
+    balanced = abs((standard**3).mean()) < 1.75 and high - low > 1.8
+    return bool(short_tails or balanced)
 
 
 # Each takes the sketch and the distinct values, and gives its parameters and the curved sketch.
