@@ -1,1 +1,60 @@
-"""Offline reinforcement learning from logged decisions."""
+"""Offline reinforcement learning from logged decisions.
+
+The names here are the public API; the modules behind them are not. Each is imported on first
+use, so that a process which only serves loads neither torch nor Spark.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from reagent_lite.cpe.report import read_report as read_report
+    from reagent_lite.errors import InputError as InputError
+    from reagent_lite.errors import ModelError as ModelError
+    from reagent_lite.pipeline.collect import collect as collect
+    from reagent_lite.pipeline.demo import demo as demo
+    from reagent_lite.pipeline.evaluate import evaluate as evaluate
+    from reagent_lite.pipeline.export import export as export
+    from reagent_lite.pipeline.inspect import inspect as inspect
+    from reagent_lite.pipeline.normalize import normalize as normalize
+    from reagent_lite.pipeline.online import train_online as train_online
+    from reagent_lite.pipeline.rollout import rollout as rollout
+    from reagent_lite.pipeline.train import train_offline as train_offline
+    from reagent_lite.pipeline.tune import tune as tune
+    from reagent_lite.serving.bench import bench as bench
+    from reagent_lite.serving.policy import Policy as Policy
+    from reagent_lite.serving.server import serve as serve
+    from reagent_lite.settings import load_settings as load_settings
+    from reagent_lite.timeline import build_timeline as build_timeline
+
+_HOMES = {
+    "InputError": "errors",
+    "ModelError": "errors",
+    "Policy": "serving.policy",
+    "bench": "serving.bench",
+    "build_timeline": "timeline",
+    "collect": "pipeline.collect",
+    "demo": "pipeline.demo",
+    "evaluate": "pipeline.evaluate",
+    "export": "pipeline.export",
+    "inspect": "pipeline.inspect",
+    "load_settings": "settings",
+    "normalize": "pipeline.normalize",
+    "read_report": "cpe.report",
+    "rollout": "pipeline.rollout",
+    "serve": "serving.server",
+    "train_offline": "pipeline.train",
+    "train_online": "pipeline.online",
+    "tune": "pipeline.tune",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,26 +12,14 @@ from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.choices import Choices
-from reagent_lite.errors import InputError, ModelError
+from reagent_lite.errors import ModelError
 from reagent_lite.output import whole_folder
-from reagent_lite.schema import ActionKind
-from reagent_lite.settings.policy import PolicySettings
 from reagent_lite.training.model import PolicyNetwork
 from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.run import Run
 
 _OPSET = 18
 _TOLERANCE = 1e-4  # relative; float32 sums in another order differ by about 1e-6
-
-
-def exploration_of(policy: PolicySettings, kind: ActionKind) -> Exploration:
-    given = policy.model_dump(exclude_none=True)
-    continuous = kind == "continuous"
-    for key in given:
-        if (key == "noise") != continuous:
-            other = "policy.noise" if continuous else "policy.epsilon or policy.temperature"
-            raise InputError(f"policy.{key} does not apply to {kind} actions. Use {other}.")
-    return Exploration(**(given or ({"noise": 0.1} if continuous else {"epsilon": 0.02})))
 
 
 def export_checkpoint(

@@ -59,6 +59,22 @@ def whole_file(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
+def sole_writer(marker: Path) -> Iterator[None]:
+    """Hold a lock on an existing file for its folder's sake. It ends with the process."""
+    with marker.open("rb") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another process is writing {marker.parent}. Wait for it, or end it."
+                ) from None
+        yield
+
+
+@contextmanager
 def _scratch_beside(target: Path) -> Iterator[Path]:
     """A hidden name on the target's file system, where a rename is atomic."""
     scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reagent_lite.cli.app import Config, Overrides, app
+from reagent_lite.cli.app import Config, Data, Overrides, app
 from reagent_lite.errors import InputError
 
 RunFolder = Annotated[Path, typer.Option("--output", metavar="RUN", help="The run's folder.")]
@@ -20,6 +20,8 @@ def train(
         typer.Argument(metavar="[DATA]...", help="Logs (files, folders, globs) or transitions."),
     ] = None,
     offline: Annotated[bool, typer.Option("--offline", help="Learn from DATA.")] = False,
+    online: Annotated[bool, typer.Option("--online", help="Learn against --env.")] = False,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium environment.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a broken-off run.")] = False,
     overwrite: Overwrite = False,
     devices: Annotated[int, typer.Option(help="GPUs, or CPU processes where there are none.")] = 1,
@@ -33,23 +35,65 @@ def train(
     from reagent_lite.settings import load_settings
 
     settings = load_settings(config, overrides or ())
-    if not (offline and data):
-        raise InputError("Give `train --offline DATA --output RUN`.")
+    report = None
+    if offline and data and not (online or env):
+        from reagent_lite.pipeline.train import train_offline
+
+        report = train_offline(
+            data,
+            output,
+            settings=settings,
+            resume=resume,
+            overwrite=overwrite,
+            devices=devices,
+            init=init,
+        )
+    elif online and env and not (offline or data):
+        if resume or devices != 1:
+            raise InputError(
+                "--online trains on one device and cannot --resume, since an environment's state "
+                "is not saved. To go on from an earlier run, use --init."
+            )
+        from reagent_lite.pipeline.online import train_online
+
+        report = train_online(env, output, settings=settings, overwrite=overwrite, init=init)
+    else:
+        raise InputError("Give either `--offline DATA` or `--online --env ID`.")
+    if report:
+        from reagent_lite.cpe.report import print_report
+
+        print_report(report)
+
+
+@app.command()
+def tune(
+    data: Data,
+    output: RunFolder,
+    trials: Annotated[int, typer.Option(help="Trials in all, with those of an earlier call.")] = 20,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Search settings, scored by CPE. The same command goes on with a broken-off search."""
+    from reagent_lite.settings import load_settings
+
+    settings = load_settings(config, overrides or ())
 
     from reagent_lite.cpe.report import print_report
-    from reagent_lite.pipeline.train import train_offline
+    from reagent_lite.pipeline.tune import tune as search
 
-    report = train_offline(
-        data,
-        output,
-        settings=settings,
-        resume=resume,
-        overwrite=overwrite,
-        devices=devices,
-        init=init,
-    )
-    if report:
-        print_report(report)
+    print_report(search(data, output, trials, settings=settings))
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Where it writes.")] = Path(
+        "runs/demo"
+    ),
+) -> None:
+    """Run the whole pipeline on a built-in problem."""
+    from reagent_lite.pipeline.demo import demo as run_demo
+
+    run_demo(output)
 
 
 @app.command()

@@ -1,12 +1,13 @@
-"""What chooses the actions in an environment: chance, or a bundle."""
+"""What chooses the actions in an environment: chance, or a model."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from reagent_lite.arrays import offsets_of
+from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabilities
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.choices import Choices
@@ -56,13 +57,17 @@ class RandomActor:
         return Decision(offer[index], chance, index, [chance] * len(offer))
 
 
-class BundleActor:
-    """A bundle, with the exploration that it is served with unless `greedy`."""
+Behaviour = Callable[[Floats, Choices | None], Floats | SquashedNormal]
+"""From encoded states and their choices: each candidate's chance, or a continuous distribution."""
 
-    def __init__(self, bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -> None:
-        self._bundle, self._adapter, self._greedy = bundle, adapter, greedy
+
+class ModelActor:
+    """Draws actions from what a model with these inputs would serve."""
+
+    def __init__(self, inputs: Schema, behaviour: Behaviour, adapter: Adapter, seed: int) -> None:
+        self.behaviour, self._adapter = behaviour, adapter
         self._rng = np.random.default_rng(seed)
-        self.inputs = inputs = fitted_inputs(bundle.manifest.inputs, adapter)
+        self.inputs = inputs = fitted_inputs(inputs, adapter)
         # Horizon describes the discrete actions of a parametric policy by one flag each. A flag
         # that was never logged as 0 was left out when it was off.
         flags = inputs.action_features if adapter.action_kind == "discrete" else []
@@ -74,7 +79,9 @@ class BundleActor:
     def decide(self, states: list[Record], offers: list[Any]) -> list[Decision]:
         encoded = encode(states, self.inputs.state_features)
         if self.inputs.action_kind == "continuous":
-            return self._continuous(self._bundle.distribution(encoded))
+            served = self.behaviour(encoded, None)
+            assert isinstance(served, SquashedNormal)
+            return self._continuous(served)
         offsets = offsets_of(np.array([len(offer) for offer in offers]))
         offered = [candidate for offer in offers for candidate in offer]
         if self._adapter.action_kind == "parametric":
@@ -88,14 +95,8 @@ class BundleActor:
         choices = Choices(np.append(0, known.cumsum())[offsets], candidates)
         if not np.diff(choices.offsets).all():
             raise _misfit(self._adapter, "a state offers no action that the bundle knows")
-        q_values, served = self._bundle.score(encoded, choices)
-        if self._greedy:
-            # The likeliest actions, since a filter may rule out the highest Q.
-            uniform = self._bundle.manifest.exploration.epsilon == 1
-            scores = q_values if uniform else served
-            served = probabilities(scores, choices.offsets, Exploration(epsilon=0))
         chances = np.zeros(len(offered))
-        chances[known] = served
+        chances[known] = self.behaviour(encoded, choices)
         # The winner of a race of exponential clocks is a draw from each state's distribution.
         speeds = (chances / self._rng.exponential(size=len(chances))).tolist()
         listed, decisions = chances.tolist(), []
@@ -108,8 +109,6 @@ class BundleActor:
         return decisions
 
     def _continuous(self, served: SquashedNormal) -> list[Decision]:
-        if self._greedy:
-            served = SquashedNormal(served.mean, 0.0, served.low, served.high)
         actions = served.sample(self._rng)
         densities = [None] * len(actions)
         if served.std:
@@ -119,6 +118,24 @@ class BundleActor:
             Decision(dict(zip(names, action, strict=True)), density)
             for action, density in zip(actions.tolist(), densities, strict=True)
         ]
+
+
+class BundleActor(ModelActor):
+    """A bundle, with the exploration that it is served with unless `greedy`."""
+
+    def __init__(self, bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -> None:
+        def behaviour(states: Floats, choices: Choices | None) -> Floats | SquashedNormal:
+            if choices is None:
+                distribution = bundle.distribution(states)
+                return replace(distribution, std=0.0) if greedy else distribution
+            q_values, served = bundle.score(states, choices)
+            if not greedy:
+                return served
+            # The likeliest actions, since a filter may rule out the highest Q.
+            scores = q_values if bundle.manifest.exploration.epsilon == 1 else served
+            return probabilities(scores, choices.offsets, Exploration(epsilon=0))
+
+        super().__init__(bundle.manifest.inputs, behaviour, adapter, seed)
 
 
 def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:

@@ -6,7 +6,6 @@ import numpy as np
 
 from reagent_lite.cpe.selection import Score, score_policies
 from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.exporting import exploration_of
 from reagent_lite.pipeline.planning import Data
 from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.run import Run
@@ -25,17 +24,17 @@ def in_order_of_preference(run: Run, checkpoints: Sequence[Checkpoint]) -> list[
     return sorted(checkpoints, key=place)
 
 
-def score_checkpoints(run: Run, checkpoints: Sequence[Checkpoint], data: Data) -> list[Score]:
-    """The test episodes play no part."""
+def score_checkpoints(checkpoints: Sequence[tuple[Run, Checkpoint]], data: Data) -> list[Score]:
+    """The runs share their inputs and what is estimated. The test episodes play no part."""
+    run = checkpoints[0][0]
     catalog, settings = data.catalog, run.plan.settings
     rows = min(_MAX_ROWS, catalog.rows_that_fit(settings.memory_gb))
     scored = catalog.sample(data.parts.validation, rows // 2)
     used = scored | catalog.sample(data.parts.train, max(rows - catalog.rows(scored), 1))
     normalization = run.plan.normalization
     episodes = to_episodes(catalog.read(used), normalization.inputs)
-    exploration = exploration_of(settings.policy, normalization.inputs.action_kind)
     policies = [
-        run.policy(checkpoint).behaviour(episodes.states, episodes.choices, exploration)
-        for checkpoint in checkpoints
+        own.policy(checkpoint).behaviour(episodes.states, episodes.choices, own.plan.exploration)
+        for own, checkpoint in checkpoints
     ]
     return score_policies(episodes, np.asarray(scored[used]), policies, normalization, settings)

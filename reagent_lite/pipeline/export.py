@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from reagent_lite.bundle.manifest import BundleManifest
-from reagent_lite.exporting import exploration_of, export_checkpoint
+from reagent_lite.exporting import export_checkpoint
 from reagent_lite.output import PathLike
 from reagent_lite.settings import SettingsLike, load_settings
+from reagent_lite.training.plan import exploration_of
 from reagent_lite.training.run import Run
 
 

@@ -14,7 +14,6 @@ from reagent_lite.dataset.convert import to_episodes
 from reagent_lite.dataset.episodes import Episodes
 from reagent_lite.dataset.split import Parts
 from reagent_lite.errors import InputError
-from reagent_lite.exporting import exploration_of
 from reagent_lite.normalization import Normalization, fit_normalization
 from reagent_lite.output import whole_folder
 from reagent_lite.schema import Schema
@@ -23,7 +22,7 @@ from reagent_lite.settings.load import dotted
 from reagent_lite.training.devices import Team
 from reagent_lite.training.feed import buffer_rows, without_outliers
 from reagent_lite.training.inputs import Inputs
-from reagent_lite.training.plan import Plan
+from reagent_lite.training.plan import Plan, exploration_of
 from reagent_lite.training.recipes import Recipe, continued, offline_recipes
 from reagent_lite.training.run import Run, is_run
 from reagent_lite.training.scale import fit_scale

@@ -1,5 +1,6 @@
 """`reagent-lite train --offline`: train, choose, export, evaluate."""
 
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,10 +12,10 @@ from reagent_lite.cpe.selection import choose
 from reagent_lite.dataset.catalog import Catalog
 from reagent_lite.dataset.split import split_episodes
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.exporting import exploration_of, export_checkpoint
+from reagent_lite.exporting import export_checkpoint
 from reagent_lite.output import PathLike, check_replaceable
 from reagent_lite.pipeline.choosing import in_order_of_preference, score_checkpoints
-from reagent_lite.pipeline.evaluate import evaluate_bundle
+from reagent_lite.pipeline.evaluate import check_guardrails, evaluate_bundle
 from reagent_lite.pipeline.planning import Data, check_resumable, create_run, resumed_settings
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
@@ -60,6 +61,7 @@ def train_offline(
         earlier = Run(init) if init is not None and not run else None
         transitions = whole.enter_context(open_transitions(data, given))
         catalog = Catalog(transitions)
+        check_guardrails(given, catalog.manifest.table.metrics)
         split = Data(catalog, split_episodes(catalog, given.split))
         intended = team or Team(0, devices, pick_device(given.training.device, 0, devices))
         if run:
@@ -106,7 +108,7 @@ def choose_checkpoint(run: Run, data: Data) -> list[Candidate]:
     progress, _ = run.load_progress()
     checkpoints = in_order_of_preference(run, progress.checkpoints)
     note(f"Choosing among {len(checkpoints)} checkpoints on the validation episodes.")
-    scores = score_checkpoints(run, checkpoints, data)
+    scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
     progress.chosen = checkpoints[choose(scores)]
     run.save_progress(progress)
     return [
@@ -129,13 +131,12 @@ def conclude(run: Run, data: Data, candidates: list[Candidate]) -> Report:
 def export_chosen(run: Run) -> Bundle:
     checkpoint = run.checkpoint()
     note(f"Exporting {checkpoint.name}.")
-    kind = run.plan.normalization.inputs.action_kind
-    exploration = exploration_of(run.plan.settings.policy, kind)
-    export_checkpoint(run, checkpoint, run.folder / "policy", exploration)
+    export_checkpoint(run, checkpoint, run.folder / "policy", run.plan.exploration)
     return Bundle(run.folder)
 
 
 def finish_report(run: Run, report: Report, candidates: list[Candidate]) -> Report:
+    """Add how the policy was trained, and put the report into the run."""
     progress, _ = run.load_progress()
     summary = TrainingSummary(
         algorithm=run.plan.recipes[0].algorithm,
@@ -144,5 +145,8 @@ def finish_report(run: Run, report: Report, candidates: list[Candidate]) -> Repo
         notes=progress.notes,
     )
     report = report.model_copy(update={"training": summary})
-    write_report(run.folder, report)
+    with tempfile.TemporaryDirectory(suffix=".partial", prefix=".", dir=run.folder) as scratch:
+        write_report(scratch, report)
+        for file in Path(scratch).iterdir():
+            file.replace(run.folder / file.name)
     return report

@@ -1,6 +1,6 @@
 """Settings of the split, the networks and the learners."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -89,3 +89,55 @@ class Training(Section):
             if low >= high:
                 raise ValueError(f"training.action_ranges.{name} must be [low, high], low < high")
         return self
+
+
+class Online(Section):
+    """Learning against an environment. It takes `training.steps / replay_ratio` steps there."""
+
+    envs: PositiveInt = 8
+    """Copies of the environment, stepped as one vector."""
+    asynchronous: bool = False
+    """Step each copy in a process of its own, which pays for a slow simulator."""
+    replay_ratio: PositiveFloat = 0.25
+    """Updates for each step in the environment."""
+    replay_size: int = Field(100_000, ge=1000)
+    """The latest steps that are kept to learn from."""
+    warm_up_steps: int = Field(5000, ge=100)
+    """Steps logged before the first update: at random, and as many by the `--init` policy."""
+    epsilon_start: float | None = Field(None, ge=0, le=1)
+    """1 from scratch, 0.1 with `--init`. For continuous actions, the noise before squashing."""
+    epsilon_end: float = Field(0.05, ge=0, le=1)
+    """Where the exploration settles."""
+    epsilon_share: float = Field(0.3, gt=0, le=1)
+    """The share of the run over which it falls, in a straight line."""
+    tests: PositiveInt = 10
+    """Times that the policy is tried in the environment. The best try is exported."""
+    test_episodes: PositiveInt = 20
+    """Episodes a try."""
+    report_steps: int = Field(10_000, ge=100)
+    """Fresh steps of the exported policy, on which the report is made."""
+
+
+class Range(Section):
+    """Numbers to search; whole ones if both ends are."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("give low < high, and with log a low above 0")
+        return self
+
+
+class Tune(Section):
+    """The search of `tune`."""
+
+    space: dict[str, Range | Annotated[list[Any], Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+    """By dotted key, a list of values or `{low, high, log}`. Empty is the default space."""
+    prune: bool = True
+    """End a trial whose checkpoint scores below the median of the earlier trials'."""

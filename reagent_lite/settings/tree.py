@@ -9,7 +9,7 @@ from reagent_lite.settings.evaluation import Cpe, Gate
 from reagent_lite.settings.logs import Columns, EpisodeRules, Feedback, Logs, Reward
 from reagent_lite.settings.normalization import NormalizationSettings
 from reagent_lite.settings.policy import PolicySettings
-from reagent_lite.settings.training import Network, Split, Training
+from reagent_lite.settings.training import Network, Online, Split, Training, Tune
 
 
 class Settings(Section):
@@ -37,6 +37,8 @@ class Settings(Section):
     normalization: NormalizationSettings = NormalizationSettings()
     network: Network = Network()
     training: Training = Training()
+    online: Online = Online()
+    tune: Tune = Tune()
     policy: PolicySettings = PolicySettings()
     cpe: Cpe = Cpe()
     gate: Gate = Gate()

@@ -4,13 +4,27 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import TrainedOn
+from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
+from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings, load_settings
+from reagent_lite.settings.policy import PolicySettings
 from reagent_lite.training.recipes import Recipe
 from reagent_lite.training.scale import ValueScale
 
 FORMAT_VERSION = 1
+
+
+def exploration_of(policy: PolicySettings, kind: ActionKind) -> Exploration:
+    given = policy.model_dump(exclude_none=True)
+    continuous = kind == "continuous"
+    for key in given:
+        if (key == "noise") != continuous:
+            other = "policy.noise" if continuous else "policy.epsilon or policy.temperature"
+            raise InputError(f"policy.{key} does not apply to {kind} actions. Use {other}.")
+    return Exploration(**(given or ({"noise": 0.1} if continuous else {"epsilon": 0.02})))
 
 
 class Checkpoint(BaseModel, frozen=True):
@@ -40,6 +54,10 @@ class Plan(BaseModel, frozen=True):
     @property
     def settings(self) -> Settings:
         return load_settings(self.stated)
+
+    @property
+    def exploration(self) -> Exploration:
+        return exploration_of(self.settings.policy, self.normalization.inputs.action_kind)
 
     def recipe(self, name: str) -> Recipe:
         return next(recipe for recipe in self.recipes if recipe.name == name)

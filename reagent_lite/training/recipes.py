@@ -142,6 +142,14 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
     return list({recipe.name: recipe for recipe in recipes}.values())
 
 
+def online_recipe(settings: Settings, kind: ActionKind, earlier: Recipe | None) -> Recipe:
+    """Recent logs come from the policy itself, so multi-step returns hardly lean."""
+    defaults = {"steps": 30_000, "n_step": 1 if kind == "continuous" else _MULTI_STEP}
+    if earlier:
+        return continued(earlier, settings, kind, **defaults, learning_rate=3e-4)
+    return make_recipe(settings, kind, **defaults, noisy=settings.algorithm == "rainbow")
+
+
 def states_recur(sample: Episodes) -> bool:
     """Whether the logs visit the same states again and again, so that nothing is extrapolated."""
     as_bytes = np.ascontiguousarray(sample.states).view(f"V{sample.states[0].nbytes}")

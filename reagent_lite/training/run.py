@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,7 @@ from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.choices import Choices
 from reagent_lite.errors import InputError
-from reagent_lite.output import PathLike, whole_file
+from reagent_lite.output import PathLike, sole_writer, whole_file
 from reagent_lite.training.inputs import Inputs
 from reagent_lite.training.model import PolicyNetwork, make_learner
 from reagent_lite.training.plan import FORMAT_VERSION, Checkpoint, Plan, Progress
@@ -127,16 +126,7 @@ class Run:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the run's only writer, and clear away what a killed one left half written."""
-        with (self._files / _PLAN).open("rb") as lock:
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(
-                        f"Another process is training {self.folder}. Wait for it, or end it."
-                    ) from None
+        with sole_writer(self._files / _PLAN):
             for scratch in [*self.folder.glob(".*.partial"), *self._files.glob(".*.partial")]:
                 if scratch.is_dir():
                     shutil.rmtree(scratch)
