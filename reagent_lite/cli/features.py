@@ -29,3 +29,27 @@ def normalize(
     for row in normalization.rows():
         table.add_row(row.feature, row.kind, f"{row.missing:.1%}", row.range, row.why)
     results.print(table)
+
+
+@app.command()
+def inspect(
+    data: Data,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    trust: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FEATURE", help="Known before the action, so no leak. Repeatable."),
+    ] = None,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Say whether the logs suit reinforcement learning."""
+    from reagent_lite.console import results
+    from reagent_lite.pipeline.inspect import inspect
+    from reagent_lite.settings import load_settings
+
+    settings = load_settings(config, overrides or ())
+    inspection = inspect(data, output, trust=trust or (), settings=settings)
+    results.print(f"Verdict: {inspection.verdict}", style="bold")
+    for reason in inspection.reasons:
+        results.print(f"{'warning:' if reason.warning else '-'} {reason.text}", soft_wrap=True)
+    results.print(f"See {output / 'inspect.html'}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Whether logs suit reinforcement learning: what actions change, and whether that matters."""

@@ -1,0 +1,147 @@
+"""What the action changes.
+
+For each target, a guess at the effect of the action's surprise is fitted on one fold. On the
+other, it must covary with what a model of the state alone left unexplained. That product has
+mean zero when the action does nothing, if either the logger or the state's model is right, and
+otherwise errs only by the product of their errors (Robinson 1988; Shah and Peters 2020).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from reagent_lite.arrays import Bools, Floats
+from reagent_lite.understanding.actions import Actions, Logger
+from reagent_lite.understanding.design import (
+    LATER_REWARDS,
+    NEXT_REWARD,
+    OUTCOMES,
+    REWARD,
+    Design,
+    later,
+)
+from reagent_lite.understanding.model import HeldOut
+from reagent_lite.understanding.statistics import Matrix, centered, ridge, unexplained, z_needed
+
+_LATER = slice(NEXT_REWARD, LATER_REWARDS + 1)
+_GUESSES = 3
+_LEAST_SHARE = 1e-4
+_BIAS = 0.005  # the most that two fitted models' errors may fake, when the state decides all
+
+
+@dataclass(frozen=True)
+class Effects:
+    """One entry for each outcome, then one for each block of inputs."""
+
+    share: Floats
+    """Of the target's variance that the action explains."""
+    low: Floats
+    high: Floats
+    found: Bools
+
+
+def estimate_logger(design: Design, actions: Actions) -> Logger:
+    """The logger as a model of its actions describes it."""
+    taken, rows = actions.taken, len(actions.taken)
+    offered = taken.mean(axis=0) if actions.offered is None else actions.offered[:rows]
+    spread = np.sqrt(np.square(taken - offered).mean(axis=0).sum() + 1e-12)
+    leaning = HeldOut(design.inputs, (taken - offered) / spread, design.clusters).mean()
+    expected = offered + spread * leaning
+    # A network rounds off a logger's thresholds, and a monotone fit to each flag restores them.
+    for column in np.flatnonzero(((taken == 0) | (taken == 1)).all(axis=0)):
+        for fold in (0, 1):
+            (held,) = np.nonzero(design.clusters.fold == fold)
+            held = held[np.argsort(expected[held, column], kind="stable")]
+            _, starts, sizes = np.unique(expected[held, column], True, return_counts=True)
+            rates = np.add.reduceat(taken[held, column], starts) / sizes
+            expected[held, column] = isotonic_regression(rates, weights=sizes).x.repeat(sizes)
+    exploration = float(np.square(taken - expected).mean(axis=0).sum() / spread**2)
+    return Logger(expected, np.ones((rows, 1), np.float32), min(exploration, 1.0), True)
+
+
+def foreteller(design: Design, actions: Actions, logger: Logger) -> int | None:
+    """The block that best predicts the surprise, if any does: then the propensities are wrong."""
+    surprise = logger.weight * (actions.taken - logger.expected)
+    inputs = design.inputs / np.maximum(design.inputs.std(axis=0), 1e-6)
+    guess = _cross_fitted(design, inputs, surprise)
+    covariance = design.clusters.means((guess * surprise).sum(axis=1, keepdims=True))
+    scale = np.square(guess).sum(axis=1).mean() * np.square(surprise).sum(axis=1).mean()
+    if covariance.z[0] < 5 or covariance.value[0] ** 2 < 1e-3 * scale:
+        return None
+    strength = np.square(inputs.T @ surprise).sum(axis=1)
+    return int(np.maximum.reduceat(strength, design.edges[:-1]).argmax())
+
+
+def measure_effects(
+    design: Design, actions: Actions, logger: Logger, baseline: Matrix, world: HeldOut
+) -> Effects:
+    """`baseline` is the held-out prediction of the targets from the state alone."""
+    known = ~np.isnan(design.targets)
+    left = np.where(known, design.targets - baseline, 0)
+    by_later_actions = _by_later_actions(design, actions, world)
+    left[:, _LATER] -= by_later_actions
+    coverage = np.maximum(
+        design.totals(known.mean(axis=0)) / design.totals(np.ones(len(known.T))), 1e-9
+    )
+    least = np.full(len(coverage), _LEAST_SHARE)
+    if logger.estimated:
+        variance = design.totals(np.nan_to_num(design.targets).var(axis=0))
+        explained = (variance - design.totals(left.var(axis=0))).clip(0) / coverage
+        least += _BIAS * (1 - logger.exploration) * explained
+    # Two cross-fitted halves pass a bar about twice as often as one test would.
+    needed = np.full(len(least), z_needed(2 * _GUESSES * design.blocks))
+    needed[:OUTCOMES] = z_needed(2 * _GUESSES)
+
+    best_z, shares = np.full(len(least), -np.inf), np.zeros((3, len(least)))
+    found = np.zeros(len(least), dtype=bool)
+    for guess in _guesses(design, actions, logger, left, world):
+        guess *= known
+        weighted = logger.weight * guess
+        covariance = design.clusters.means(design.totals(weighted * left))
+        size = np.maximum(design.totals((weighted * guess).mean(axis=0)), 1e-20) * coverage
+        bounds = covariance.value + np.outer([0, -1.96, 1.96], covariance.error)
+        share = np.minimum(bounds.clip(0) ** 2 / size, 1)
+        passes = (covariance.z > needed) & (share[0] > least)
+        # What was taken off for later actions is only an estimate, and its error is no effect.
+        taken_off = np.abs((weighted[:, _LATER] * by_later_actions).mean(axis=0))
+        passes[_LATER] &= covariance.value[_LATER] > 0.3 * taken_off
+        better = covariance.z > best_z
+        best_z[better], shares[:, better] = covariance.z[better], share[:, better]
+        found |= passes
+    return Effects(shares[0], shares[1], shares[2], found)
+
+
+def _guesses(
+    design: Design, actions: Actions, logger: Logger, left: Matrix, world: HeldOut
+) -> Iterator[Matrix]:
+    """Ever freer guesses at the effects. The plainest that is true needs the fewest rows."""
+    surprise = actions.taken - logger.expected
+    root = np.sqrt(logger.weight)
+    yield _cross_fitted(design, root * surprise, root * left) / root
+    if surprise.shape[1] * design.inputs.shape[1] <= 300:
+        inputs = np.hstack([design.inputs, np.ones_like(root)])
+        crossed = (root * surprise)[:, :, None] * inputs[:, None, :]
+        yield _cross_fitted(design, crossed.reshape(len(left), -1), root * left) / root
+    usual = actions.taken.mean(axis=0)
+    yield world.mean(trusting=True) - world.mean(logger.expected - usual, trusting=True)
+
+
+def _cross_fitted(design: Design, inputs: Matrix, targets: Matrix) -> Matrix:
+    guess = np.empty_like(targets)
+    for fold in (0, 1):
+        held = design.clusters.fold == fold
+        guess[held] = inputs[held] @ ridge(inputs[~held], targets[~held], 10.0)
+    return guess
+
+
+def _by_later_actions(design: Design, actions: Actions, world: HeldOut) -> Matrix:
+    """[N, 2]: the part of the later rewards that the later actions earned, on the targets' scale.
+
+    A logger that repeats itself makes one action foretell later rewards, though it caused none.
+    """
+    earned = (world.mean() - world.mean(np.zeros_like(actions.taken)))[:, REWARD]
+    scale = design.outcome_scale
+    relative = scale[REWARD] / np.where(scale[_LATER] > 0, scale[_LATER], np.inf)
+    return unexplained(centered(later(earned, design.offsets) * relative), design.inputs)
