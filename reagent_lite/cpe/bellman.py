@@ -113,8 +113,9 @@ class Chain:
                 return x * scale
         x = unit
         for _ in range(_MOST_SWEEPS):
-            before, x = x, unit + matrix @ x
+            before, x = x, unit + np.asarray(matrix @ x)
             if np.abs(x - before).max() <= _TOLERANCE:
-                return x * scale
-        self.converged = False
+                break
+        else:
+            self.converged = False
         return x * scale

@@ -145,7 +145,7 @@ def _blended_returns(
     means = _step_means(weights, errors)
     centred = errors - means[steps.step]
     # A heavy row drags its step's mean toward itself; this is its pull with itself left out.
-    pulls = shares * centred / np.maximum(1 - shares, 0.05)
+    pulls = shares * centred * (1 - 1 / len(steps)) / np.maximum(1 - shares, 0.05)
     block = np.searchsorted(lengths, steps.step, side="right")
     by_block = np.bincount(block * len(steps) + steps.episode, pulls, len(lengths) * len(steps))
     running = by_block.reshape(len(lengths), -1).cumsum(axis=0)

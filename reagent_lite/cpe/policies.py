@@ -9,12 +9,13 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reagent_lite.arrays import Floats, Ints, offsets_of, take_groups
+from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, take_groups
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.choices import Choices
 from reagent_lite.cpe.problem import Policy
 from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.dataset.encode import to_numpy
 from reagent_lite.dataset.episodes import Episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.timeline import TableSchema
@@ -91,6 +92,13 @@ def _finite(bundle: Bundle, outputs: Floats) -> Floats:
     return outputs
 
 
+def lists_its_actions(table: pa.Table) -> Bools:
+    """[N]: the row has possible_actions. Any other row offers every action."""
+    if "possible_actions" not in table.column_names:
+        return np.zeros(len(table), dtype=bool)
+    return to_numpy(pc.list_value_length(table["possible_actions"]).fill_null(0), np.bool_)
+
+
 def named_actions(table: pa.Table, column: str) -> set[str]:
     """The actions to which a column's maps give a probability."""
     maps = (cell for cell in _cells(table, column) if isinstance(cell, dict))
@@ -102,16 +110,14 @@ def of_column(table: pa.Table, column: str, episodes: Episodes, *, needed: Ints)
     assert episodes.choices is not None
     offsets, actions = episodes.choices.offsets.tolist(), episodes.schema.actions
     names = np.array(actions, dtype=object)[episodes.choices.candidates] if actions else None
-    is_listed = [False] * len(table)
-    if "possible_actions" in table.column_names:
-        is_listed = pc.list_value_length(table["possible_actions"]).to_pylist()
+    is_listed = lists_its_actions(table).tolist()
     chances, strict = np.full(offsets[-1], np.nan), np.zeros(len(table), dtype=bool)
     strict[needed] = True
     for row, cell in enumerate(_cells(table, column)):
         span = slice(offsets[row], offsets[row + 1])
         offered = None if names is None else names[span].tolist()
         try:
-            chances[span] = _read(cell, offered, span.stop - span.start, bool(is_listed[row]))
+            chances[span] = _read(cell, offered, span.stop - span.start, is_listed[row])
         except ValueError as error:
             if strict[row]:
                 raise InputError(f"{_row(table, row)}: the column {column!r} {error}.") from None

@@ -53,9 +53,9 @@ class Problem:
         return self.episodes.step < (self.horizon or self.episodes.rows)
 
     @cached_property
-    def ended(self) -> Bools:
-        """[N]: the episode really ended after this row."""
-        return self.episodes.complete & (self.episodes.next_state < 0)
+    def ended(self) -> Floats:
+        """[N]: 1 where the episode really ended after this row, else 0."""
+        return (self.episodes.complete & (self.episodes.next_state < 0)).astype(np.float64)
 
     @cached_property
     def owner(self) -> Ints:
@@ -105,7 +105,9 @@ class Problem:
         return np.flatnonzero(wanted[self.episodes.episode_of_row] & self.counted)
 
     def steps_of(self, episodes: Ints) -> Steps:
-        lengths = np.diff(self.episodes.offsets)[episodes].clip(max=self.horizon)
+        lengths = np.diff(self.episodes.offsets)[episodes].clip(
+            max=self.horizon or self.episodes.rows
+        )
         return Steps(offsets_of(lengths), self.discount[self.rows_of(episodes)])
 
     def folds(self, count: int) -> list[tuple[Ints, Ints]]:

@@ -104,11 +104,12 @@ def _hashes(column: Any) -> Hashes:
         # Single precision, since the same logs may come again in another format.
         with np.errstate(over="ignore"):
             hashes = hash_rows(to_numpy(column).astype(np.float32)[:, None])
-    return hashes * to_numpy(column.is_valid(), np.bool_)
+    return np.where(to_numpy(column.is_valid(), np.bool_), hashes, np.uint64(0))
 
 
 def _content(rows: Hashes, starts: Ints, lengths: Ints) -> Hashes:
-    return (rows[starts + lengths] - rows[starts]) & _CONTENT
+    sums: Hashes = rows[starts + lengths] - rows[starts]
+    return sums & _CONTENT
 
 
 def _any_agrees(records: Hashes, low: Ints, high: Ints, offsets: Ints, rows: Hashes) -> Bools:

@@ -182,10 +182,8 @@ def _targets(problem: Problem, rows: Ints, futures: Floats) -> Floats:
         futures = futures @ axes / np.sqrt(futures.shape[1] / 2)
     signals = _standardized(problem.signals[rows])
     signals[:, 1:] /= signals.shape[1]
-    targets = np.hstack([signals, _standardized(problem.ended[rows, None] * 1.0) / 2, futures])
-    varies = targets.any(axis=0)
-    varies[0] |= not varies.any()
-    return targets[:, varies]
+    targets = np.hstack([signals, _standardized(problem.ended[rows, None]) / 2, futures])
+    return targets[:, targets.any(axis=0)] if targets.any() else targets[:, :1]
 
 
 def _standardized(columns: Floats) -> Floats:
@@ -209,7 +207,7 @@ def _role_of_time(
         return False, problem.horizon
     targets = _targets(problem, rows, np.zeros((len(rows), 1)))
     cell = cells.partition(rows, targets, rng)[problem.chosen[rows]]
-    reward, ended = problem.signals[rows, 0], problem.ended[rows] * 1.0
+    reward, ended = problem.signals[rows, 0], problem.ended[rows]
     early = step + 1 != problem.time_limit
     if _depends(reward, cell, step) or _depends(ended[early], cell[early], step[early]):
         return True, problem.horizon

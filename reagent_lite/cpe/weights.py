@@ -121,4 +121,5 @@ def _log_sums(groups: Ints, logs: Floats, count: int) -> Floats:
     top = np.full(count, -1e300)
     np.maximum.at(top, groups, logs)
     with np.errstate(divide="ignore"):
-        return top + np.log(np.bincount(groups, np.exp(logs - top[groups]), count))
+        sums: Floats = top + np.log(np.bincount(groups, np.exp(logs - top[groups]), count))
+    return sums

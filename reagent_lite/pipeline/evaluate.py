@@ -220,7 +220,7 @@ def _within_memory(
 def _all_actions(table: pa.Table, logged: list[str], sources: Sequence[Bundle | str]) -> list[str]:
     """A row that lists no possible actions offers the logged ones, and those of the policies."""
     actions = set(logged)
-    unlisted = "possible_actions" not in table.column_names or table["possible_actions"].null_count
+    unlisted = not policies.lists_its_actions(table).all()
     for source in sources if logged and unlisted else ():
         if isinstance(source, Bundle):
             actions |= set(source.manifest.inputs.actions)

@@ -1,0 +1,309 @@
+"""Logs with a candidate policy in the column `target`, and that policy's true value."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+import pyarrow as pa
+from scipy.optimize import brentq
+from scipy.special import expit
+
+from reagent_lite.arrays import Floats, Ints
+from reagent_lite.envs import notification
+from reagent_lite.envs.finite import FiniteMdp, random_mdp
+from reagent_lite.envs.spaces import MISSING
+
+Kind = Literal["better", "equal", "worse"]
+KINDS: tuple[Kind, ...] = ("better", "equal", "worse")
+
+
+@dataclass(frozen=True)
+class Trial:
+    logs: pa.Table
+    """Whole episodes, in order."""
+    truth: float
+    logged_truth: float
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def with_column(table: pa.Table, name: str, values: Any) -> pa.Table:
+    return table.drop_columns({name} & set(table.column_names)).append_column(
+        name, pa.array(values)
+    )
+
+
+def states_in(logs: pa.Table) -> Ints:
+    return np.asarray(logs["state_features"].combine_chunks().field("state"))
+
+
+def candidate(
+    mdp: FiniteMdp, logger: Floats, kind: Kind, distance: float, lift: Callable[[Floats], float]
+) -> Floats:
+    """The logger, moved by `distance` toward the best policy, the worst, or a blend of no lift."""
+    best, worst = mdp.best_policy(0.9), replace(mdp, rewards=-mdp.rewards).best_policy(0.9)
+
+    def blend(share: float) -> Floats:
+        return (1 - distance) * logger + distance * (share * best + (1 - share) * worst)
+
+    if kind == "equal":
+        return blend(brentq(lambda share: lift(blend(share)), 0, 1))
+    return blend(float(kind == "better"))
+
+
+def finite(
+    seed: int,
+    kind: Kind,
+    *,
+    episodes: int = 2000,
+    states: int = 12,
+    actions: int = 4,
+    mean_length: float = 10.0,
+    gamma: float = 0.95,
+    shift: float = 3.0,
+    evenness: float = 5.0,
+    distances: tuple[float, float] = (0.08, 0.6),
+    limit: int | None = None,
+    cut: int | None = None,
+    end_only: bool = False,
+    customers: int | None = None,
+    loggers: int = 1,
+    hidden: bool = False,
+) -> Trial:
+    """A new MDP. A low `evenness` skews the logger; `limit` ends episodes, `cut` cuts them off."""
+    rng = np.random.default_rng([seed, 1])
+    mdp = random_mdp(seed, states, actions, mean_length=mean_length, masked=0.15 * (actions > 2))
+    mdp = replace(mdp, rewards=mdp.rewards + shift)
+    wins = expit(2 * (mdp.rewards - shift))
+    if end_only:
+        mdp = replace(mdp, rewards=mdp.endings * wins)
+
+    def value(policy: Floats) -> float:
+        return mdp.value(policy, gamma, limit)
+
+    def draw_logger() -> Floats:
+        odds = (rng.dirichlet(np.full(actions, evenness), states) + 0.05 / actions) * mdp.mask
+        policy: Floats = odds / odds.sum(axis=1, keepdims=True)
+        return policy
+
+    policies = [draw_logger() for _ in range(loggers)]
+    usual = float(np.mean([value(policy) for policy in policies]))
+    distance = float(np.exp(rng.uniform(*np.log(distances))))
+    target = candidate(mdp, np.mean(policies, axis=0), kind, distance, lambda p: value(p) - usual)
+    parts = []
+    for number, policy in enumerate(policies):
+        steps = limit or cut or 1000
+        part = mdp.logs(
+            policy, episodes=episodes // loggers, seed=seed * 7 + number, max_steps=steps
+        )
+        parts.append(with_column(part, "model_version", [f"v{number}"] * len(part)))
+    logs = pa.concat_tables(parts).drop_columns(["action_probabilities", "action_index"])
+    state, step = states_in(logs), logs["sequence_number"].to_numpy()
+    logs = with_column(logs, "target", mdp.column(target, state))
+    if limit:
+        logs = with_column(logs, "terminal", logs["terminal"].to_numpy() | (step == limit - 1))
+    if end_only:
+        won = rng.random(len(logs)) < wins[state, logs["action"].cast(pa.int64()).to_numpy()]
+        logs = with_column(logs, "reward", 1.0 * (won & logs["terminal"].to_numpy()))
+    if customers:  # each has a generosity of their own that no feature shows, and that averages 0
+        customer = rng.integers(customers, size=episodes)[np.cumsum(step == 0) - 1]
+        logs = with_column(
+            logs, "reward", logs["reward"].to_numpy() + rng.normal(size=customers)[customer]
+        )
+        logs = with_column(logs, "unit_id", customer.astype(str))
+    if hidden:  # the logs cannot tell four states apart, so no model of them is right
+        seen = pa.StructArray.from_arrays([state // 4], ["state"])
+        logs = with_column(logs, "state_features", seen).drop_columns("next_state_features")
+    return Trial(logs, value(target), usual, {"gamma": gamma})
+
+
+def four_errors_better(seed: int) -> Trial:
+    """5,000 episodes of 10 to 20 steps, and a lift of four standard errors of weighted DR.
+
+    The error is that of the estimate with an exact value model, which is the least it can be.
+    """
+    rng, gamma, episodes = np.random.default_rng([seed, 5]), 0.95, 5000
+    limit = int(rng.integers(10, 21))
+    mdp = random_mdp(seed, 12, 4, mean_length=1e9)
+    mdp = replace(mdp, rewards=mdp.rewards + 1.5 - mdp.rewards.mean())
+    logger = rng.dirichlet(np.full(4, 8.0), 12)
+    usual, distance = mdp.value(logger, gamma, limit), rng.uniform(0.3, 1.3) / np.sqrt(limit)
+
+    def error(policy: Floats) -> float:
+        value, variance = np.zeros((2, 12))
+        for _ in range(limit):
+            onward = mdp.transitions @ value
+            later = mdp.transitions @ (value**2 + variance) - onward**2
+            variance = (policy**2 / logger * (mdp.reward_noise**2 + gamma**2 * later)).sum(axis=1)
+            value = (policy * (mdp.rewards + gamma * onward)).sum(axis=1)
+        return float(np.sqrt((mdp.start @ variance + value.var()) / episodes))
+
+    def surplus(policy: Floats) -> float:
+        return mdp.value(policy, gamma, limit) - usual - 4 * error(policy)
+
+    target = candidate(mdp, logger, "equal", distance, surplus)
+    logs = mdp.logs(logger, episodes=episodes, seed=seed, max_steps=limit)
+    logs = with_column(logs, "terminal", logs["sequence_number"].to_numpy() == limit - 1)
+    logs = with_column(logs, "target", mdp.column(target, states_in(logs)))
+    return Trial(logs, mdp.value(target, gamma, limit), usual, {"gamma": gamma})
+
+
+def rare_clicks(seed: int, kind: Kind) -> Trial:
+    """A bandit like a shop's recommender: 10,000 rows, 34 items, 70 clicks and a skewed logger."""
+    rng = np.random.default_rng([seed, 2])
+    mdp = random_mdp(seed, 4, 34)
+    rates = 0.007 * rng.lognormal(-0.125, 0.5, mdp.rewards.shape)
+    mdp = replace(mdp, rewards=rates, endings=np.ones_like(rates))
+    logger = 0.98 * rng.dirichlet(np.full(34, 0.7), 4) + 0.02 / 34
+    target = mdp.uniform_policy()
+    if seed % 2:
+        target = candidate(mdp, logger, kind, 0.3, lambda p: mdp.value(p - logger, 0, 1))
+    logs = mdp.logs(logger, episodes=10_000, seed=seed).drop_columns("action_probabilities")
+    state, action = states_in(logs), logs["action"].cast(pa.int64()).to_numpy()
+    logs = with_column(logs, "reward", 1.0 * (rng.random(len(logs)) < rates[state, action]))
+    logs = with_column(logs, "target", mdp.column(target, state))
+    return Trial(logs, mdp.value(target, 0), mdp.value(logger, 0))
+
+
+def _two_actions(
+    names: tuple[str, ...], states: Any, columns: dict[str, Any], logged: Floats, target: Floats
+) -> pa.Table:
+    """Logs from the chances of the second action under the logger and under the target."""
+    second = np.asarray(columns["action"], dtype=bool)
+    episode = np.cumsum(np.asarray(columns["sequence_number"]) == 0)
+    chances = np.column_stack([1 - target, target]).ravel()
+    return pa.table(
+        columns
+        | {
+            "mdp_id": episode.astype(str),
+            "state_features": states,
+            "action": np.array(names)[second.astype(int)],
+            "action_probability": np.where(second, logged, 1 - logged),
+            "possible_actions": [names] * len(second),
+            "target": pa.ListArray.from_arrays(2 * np.arange(len(second) + 1), chances),
+        }
+    )
+
+
+def _sends(relevance: Any, fatigue: Any, lean: float) -> Any:
+    """The chance to send: a coin, leaning toward or away from relevant news for rested users."""
+    return 0.5 + lean * (2.0 * (relevance > 0.4 + 0.15 * fatigue) - 1)
+
+
+def _notify(lean: float, episodes: int, seed: int) -> list[tuple[Any, ...]]:
+    environment, rng, rows = notification.Notification(), np.random.default_rng([seed, 3]), []
+    environment.reset(seed=seed)
+    for _ in range(episodes):
+        (seen, _), step, left = environment.reset(), 0, False
+        while not left:
+            state = {name: np.asarray(value).item() for name, value in seen.items()}
+            sent = rng.random() < _sends(state["relevance"], state["fatigue"], lean)
+            seen, reward, left, _, _ = environment.step(np.int64(sent))
+            rows.append((step, state, sent, reward, left))
+            step += 1
+    return rows
+
+
+@cache
+def _notification_value(lean: float) -> float:
+    if lean == 0:
+        return notification.fixed_value(0.5)
+    rows = _notify(lean, 60_000, 10**6)
+    return sum(0.99**step * reward for step, _, _, reward, _ in rows) / 60_000
+
+
+def notifications(seed: int, kind: Kind, *, lean: float = 0.1, episodes: int = 2000) -> Trial:
+    """The built-in problem under a uniform logger. The `equal` target is that logger itself."""
+    lean *= {"better": 1, "equal": 0, "worse": -1}[kind]
+    step, states, sent, reward, left = zip(*_notify(0, episodes, seed), strict=True)
+    chance = np.array([_sends(state["relevance"], state["fatigue"], lean) for state in states])
+    names = {"segment": notification.SEGMENTS, "device": notification.DEVICES}
+    logged = [
+        {k: names[k][v] if k in names else None if v == MISSING else v for k, v in state.items()}
+        for state in states
+    ]
+    columns = {"sequence_number": step, "action": sent, "reward": reward, "terminal": left}
+    logs = _two_actions(notification.ACTIONS, logged, columns, np.full(len(step), 0.5), chance)
+    return Trial(logs, _notification_value(lean), _notification_value(0))
+
+
+def pushes(states: Floats, skill: float, bias: float = 0.0) -> Floats:
+    """The chance to push the cart right: a coin, leaning by `skill` toward a good controller."""
+    chance: Floats = 0.5 + bias + skill / 2 * np.sign(states @ np.array([0.1, 0.3, 3.0, 1.0]))
+    return chance
+
+
+def balance(
+    policy: Callable[[Floats], Floats], episodes: int, seed: int, steps: int
+) -> dict[str, Any]:
+    """CartPole episodes of at most so many steps, as columns."""
+    environments = gymnasium.make_vec("CartPole-v1", episodes, max_episode_steps=steps + 1)
+    rng, alive = np.random.default_rng([seed, 4]), np.arange(episodes)
+    states, parts = environments.reset(seed=seed)[0], []
+    for step in range(steps):
+        action = (rng.random(episodes) < policy(states)).astype(np.int64)
+        after, _, fell, _, _ = environments.step(action)
+        parts.append((alive, np.full(len(alive), step), states[alive], action[alive], fell[alive]))
+        states, alive = after, alive[~fell[alive]]
+        if len(alive) == 0:
+            break
+    episode, *columns = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(episode, kind="stable")
+    names = ("sequence_number", "states", "action", "terminal")
+    return {name: column[order] for name, column in zip(names, columns, strict=True)}
+
+
+@cache
+def _cartpole_value(skill: float, bias: float) -> float:
+    episodes = 20_000 if skill < 0.5 else 1000
+    steps = balance(partial(pushes, skill=skill, bias=bias), episodes, 10**6, 1000)[
+        "sequence_number"
+    ]
+    return float((0.99**steps).sum() / episodes)
+
+
+def cartpole(seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000) -> Trial:
+    """The `equal` target is the logger's mirror image. `far`: a random logger, skilled targets."""
+    logger = (0.0, 0.0) if far else (0.1, 0.015)
+    near = {"better": (0.17, 0.015), "equal": (0.1, -0.015), "worse": (0.0, 0.015)}
+    target = ({"better": 0.95, "equal": 0.6, "worse": 0.35}[kind], 0.0) if far else near[kind]
+    columns = balance(lambda states: pushes(states, *logger), episodes, seed, 200)
+    states = columns.pop("states").astype(np.float64)
+    features = pa.StructArray.from_arrays(list(states.T), ["x", "speed", "angle", "spin"])
+    columns["reward"] = np.ones(len(states))
+    chances = pushes(states, *logger), pushes(states, *target)
+    logs = _two_actions(("left", "right"), features, columns, *chances)
+    return Trial(logs, _cartpole_value(*target), _cartpole_value(*logger))
+
+
+FAMILIES: dict[str, Callable[[int, Kind], Trial]] = {
+    "dense rewards": finite,
+    "end-only rewards": partial(finite, end_only=True, gamma=1.0),
+    "negative rewards": partial(finite, shift=-3.0),
+    "horizon 1, 25 actions": partial(
+        finite, limit=1, actions=25, states=4, episodes=4000, distances=(0.1, 0.9)
+    ),
+    "rare clicks, 34 actions": rare_clicks,
+    "horizon 200, 2 actions": partial(
+        finite,
+        limit=200,
+        mean_length=1e9,
+        actions=2,
+        gamma=1.0,
+        episodes=400,
+        distances=(0.03, 0.2),
+    ),
+    "25 actions": partial(
+        finite, actions=25, mean_length=5.0, episodes=3000, distances=(0.05, 0.3)
+    ),
+    "skewed logger": partial(finite, evenness=0.5, distances=(0.03, 0.3)),
+    "cut-off episodes": partial(finite, cut=15, mean_length=40.0, gamma=0.9),
+    "several episodes a customer": partial(finite, customers=150),
+    "mixed loggers": partial(finite, loggers=2, evenness=20.0, distances=(0.1, 0.5)),
+    "hidden state": partial(finite, hidden=True),
+    "notification": notifications,
+    "CartPole": cartpole,
+    "CartPole, far from the logger": partial(cartpole, far=True),
+}

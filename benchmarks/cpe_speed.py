@@ -1,0 +1,84 @@
+"""How long the estimators, a whole `evaluate` and the choice of a checkpoint take.
+
+    python -m benchmarks.cpe_speed
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from benchmarks.cpe_accuracy import as_arrays
+from benchmarks.cpe_problems import cartpole, finite, notifications, pushes
+from reagent_lite.cpe import estimators
+from reagent_lite.cpe.intervals import bounds
+from reagent_lite.cpe.selection import score_policies
+from reagent_lite.cpe.weights import Steps, Weights
+from reagent_lite.settings import load_settings
+
+
+@contextmanager
+def timed(work: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    print(f"| {work} | {time.perf_counter() - began:.1f} s |", flush=True)
+
+
+def all_estimators(episodes: int = 10_000, length: int = 100) -> None:
+    rng, units = np.random.default_rng(0), np.arange(episodes)
+    reward, q, v, log_ratio = rng.normal(size=(4, episodes * length))
+    values = estimators.Values(q, v, *rng.normal(size=(2, episodes)))
+    with timed(f"all estimators with intervals, {episodes:,} episodes of {length} steps"):
+        steps = Steps(length * np.arange(episodes + 1), np.full(len(reward), 0.99))
+        weights = Weights(steps, 0.1 * log_ratio)
+        weighted = estimators.ips, estimators.wips, estimators.dr, estimators.wdr
+        for estimate in (
+            estimators.logged(steps, reward, values),
+            estimators.dm(steps, values),
+            *(estimator(weights, reward, values) for estimator in weighted),
+            estimators.magic(weights, reward, values, units),
+            estimators.row_mean(steps, v),
+            *estimators.one_step(steps, weights.log_ratio, reward, q, v).values(),
+        ):
+            bounds(estimate, units)
+
+
+def whole_command() -> None:
+    notification = notifications(0, "equal", episodes=10_000).logs
+    unknown = notification.drop_columns("action_probability")
+    many = finite(0, "better", actions=25, states=500, episodes=10_000).logs
+    for name, logs in {
+        "notification": notification,
+        "notification, propensities estimated": unknown,
+        "CartPole": cartpole(0, "better", far=True, episodes=4500).logs,
+        "500 states, 25 actions": many,
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder) / "logs.parquet"
+            pq.write_table(logs, file)
+            command = [sys.executable, "-m", "reagent_lite", "evaluate", str(file)]
+            command += ["--target-column", "target", "--output", f"{folder}/report"]
+            with timed(f"`reagent-lite evaluate`, {name}, {len(logs):,} rows"):
+                subprocess.run(command, check=True, capture_output=True)
+
+
+def selection() -> None:
+    episodes, _, normalization = as_arrays(cartpole(0, "better", far=True, episodes=3600).logs)
+    rights = [pushes(episodes.states, skill) for skill in np.linspace(0.4, 0.95, 12)]
+    policies = [np.column_stack([1 - right, right]).ravel() for right in rights]
+    validation = np.arange(len(episodes)) % 8 == 0
+    with timed(f"scoring 12 checkpoints, CartPole, {episodes.rows:,} rows"):
+        score_policies(episodes, validation, policies, normalization, load_settings())
+
+
+if __name__ == "__main__":
+    print("| work | time |\n| --- | --- |")
+    all_estimators()
+    whole_command()
+    selection()

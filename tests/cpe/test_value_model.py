@@ -1,0 +1,192 @@
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pytest import approx
+
+from benchmarks.cpe_accuracy import as_arrays
+from benchmarks.cpe_problems import cartpole, states_in, with_column
+from reagent_lite.cpe.problem import pose
+from reagent_lite.cpe.selection import Score, choose, score_policies
+from reagent_lite.cpe.value_model import fit_values
+from reagent_lite.envs.finite import FiniteMdp, cliff_walk, random_mdp
+from reagent_lite.settings import load_settings
+from tests.cpe.cases import (
+    BEST,
+    BETTER,
+    GAMMA,
+    LOGGER,
+    MDP,
+    WORSE,
+    codes,
+    logs_for,
+    near,
+    report_on,
+)
+
+ENDLESS = replace(MDP, endings=np.zeros_like(MDP.endings), rewards=MDP.rewards + 2)
+
+
+def test_every_estimator_finds_the_exact_value_with_masks():
+    mdp = random_mdp(2, states=8, actions=4, mean_length=5, masked=0.3)
+    logger = mdp.uniform_policy()
+    target = 0.7 * logger + 0.3 * mdp.best_policy(GAMMA)
+    report = report_on(logs_for(target, mdp=mdp, logger=logger, episodes=8000))
+    assert near(report.logged, mdp.value(logger, GAMMA))
+    assert not near(report.logged, mdp.value(target, GAMMA), errors=10)
+    assert all(near(each, mdp.value(target, GAMMA)) for each in report.estimates.values())
+    assert report.lift.value == approx(report.headline.value - report.baseline.value)
+
+
+def test_one_step_estimates_are_of_the_logged_states():
+    logs = logs_for(BEST)
+    report, states = report_on(logs), states_in(logs)
+    assert report.one_step["logged"].value == approx(logs["reward"].to_numpy().mean())
+    truth = (BEST * MDP.rewards).sum(axis=1)[states].mean()
+    assert all(near(report.one_step[name], truth) for name in ("dm", "ips", "snips", "dr"))
+
+
+def test_fqe_is_exact_in_a_deterministic_problem_whose_logger_soon_falls():
+    cliff = cliff_walk()
+    cliff = replace(cliff, start=0.999 * np.eye(8)[0] + 0.001 / 8)
+    logger = np.tile([0.7, 0.1, 0.1, 0.1], (8, 1))
+    best = cliff.best_policy(0.99)
+    logs = logs_for(best, mdp=cliff, logger=logger, episodes=3000)
+    report = report_on(logs, {"gamma": 0.99})
+    assert report.estimates["dm"].value == approx(cliff.value(best, 0.99), rel=1e-3)
+
+
+def test_fqe_converges_on_a_long_horizon():
+    report = report_on(logs_for(BEST, mdp=ENDLESS, episodes=500, max_steps=40), {"gamma": 0.999})
+    assert report.diagnostics.value_model_converged
+    assert report.estimates["dm"].value == approx(ENDLESS.value(BEST, 0.999), rel=0.02)
+
+
+def test_a_return_without_limit_is_reported_as_not_converged():
+    stay_or_stop = FiniteMdp(
+        transitions=np.ones((1, 2, 1)),
+        rewards=np.ones((1, 2)),
+        endings=np.array([[0.0, 1.0]]),
+        mask=np.ones((1, 2), dtype=bool),
+        start=np.ones(1),
+    )
+    logs = logs_for(np.array([[1.0, 0]]), mdp=stay_or_stop, logger=np.full((1, 2), 0.5))
+    report = report_on(logs, {"gamma": 1, "gate.allow_model_only": True})
+    assert not report.diagnostics.value_model_converged
+    assert {"not_converged", "out_of_range"} <= codes(report)
+    assert "out of range" in report.caveats["dm"]
+
+
+@pytest.mark.parametrize("horizon", [1, 3, 30])
+def test_a_horizon_shorter_or_longer_than_the_cut(horizon):
+    logs = logs_for(BETTER, mdp=ENDLESS, max_steps=6)
+    report = report_on(logs, {"cpe.horizon": horizon})
+    assert report.estimand.horizon == horizon
+    assert (report.diagnostics.past_cuts > 0) == (horizon > 6)
+    assert near(report.logged, ENDLESS.value(LOGGER, GAMMA, horizon))
+    assert all(near(e, ENDLESS.value(BETTER, GAMMA, horizon)) for e in report.estimates.values())
+
+
+def test_undiscounted_logs_that_never_end_get_their_length_as_the_horizon():
+    report = report_on(logs_for(BETTER, mdp=ENDLESS, max_steps=6), {"gamma": 1})
+    assert report.estimand.horizon == 6
+    assert near(report.headline, ENDLESS.value(BETTER, 1, 6))
+
+
+def test_a_cut_without_a_final_state_does_not_make_endings_look_common():
+    mdp = replace(MDP, rewards=MDP.rewards + 5)
+    report = report_on(logs_for(BETTER, mdp=mdp, episodes=20_000, max_steps=2))
+    assert report.logged.value == approx(mdp.value(LOGGER, GAMMA), rel=0.02)
+    assert report.estimates["dm"].value == approx(mdp.value(BETTER, GAMMA), rel=0.02)
+    assert report.diagnostics.past_cuts == approx(
+        1 - mdp.value(LOGGER, GAMMA, 2) / report.logged.value, abs=0.03
+    )
+    assert "value_past_cuts" in codes(report)
+
+
+def test_the_logger_shows_no_lift_on_cut_off_logs():
+    report = report_on(logs_for(LOGGER, mdp=ENDLESS, max_steps=5))
+    assert report.diagnostics.past_cuts > 0.5
+    assert (report.lift.low, report.lift.value, report.lift.high) == (0, 0, 0)
+    assert near(report.logged, ENDLESS.value(LOGGER, GAMMA))
+
+
+def test_nor_does_a_policy_next_to_the_logger_which_has_a_model_of_its_own():
+    almost = 0.998 * LOGGER + 0.002 * BEST
+    report = report_on(logs_for(almost, mdp=ENDLESS, max_steps=5))
+    assert report.lift.value != 0
+    assert abs(report.lift.value) < 0.01 * report.logged.value
+    assert near(report.lift, ENDLESS.value(almost, GAMMA) - ENDLESS.value(LOGGER, GAMMA))
+
+
+@pytest.mark.parametrize("end_only", [False, True])
+def test_a_time_limit_that_the_state_does_not_show(end_only):
+    logs = logs_for(BEST, mdp=ENDLESS, max_steps=8)
+    last = logs["sequence_number"].to_numpy() == 7
+    logs = with_column(logs, "terminal", last)
+    truth = ENDLESS.value(BEST, GAMMA, 8)
+    if end_only:
+        logs = with_column(logs, "reward", logs["reward"].to_numpy() * last)
+        truth -= ENDLESS.value(BEST, GAMMA, 7)
+    report = report_on(logs)
+    assert report.diagnostics.value_model_uses_step == end_only
+    assert report.estimates["dm"].value == approx(truth, rel=0.04)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_no_model_scores_the_units_that_it_was_fitted_on(noise):
+    logs = logs_for(BETTER, episodes=400)
+    state = states_in(logs) + noise * np.random.default_rng(0).random(len(logs))
+    logs = with_column(logs, "state_features", pa.StructArray.from_arrays([state], ["state"]))
+    episodes, target, normalization = as_arrays(logs)
+    episodes = replace(episodes, unit=np.arange(400, dtype=np.uint64) // 4)
+    settings, mine = load_settings({"cpe.trees": 2}), episodes.episode_of_row < 4
+
+    def predicted(reward):
+        changed = replace(episodes, reward=reward)
+        problem = pose(changed, np.ones(400, dtype=bool), [target], normalization, settings)
+        model = fit_values(problem, problem.policies, [None], settings.cpe, 0)
+        assert model.kind == ("trees" if noise else "table")
+        return model.predictions[0].q
+
+    before, after = predicted(episodes.reward), predicted(episodes.reward + 3 * mine)
+    assert np.array_equal(before[mine], after[mine])
+    assert not np.array_equal(before[~mine], after[~mine])
+
+
+def test_trees_value_a_skilled_cartpole_policy_from_a_random_logger():
+    trial = cartpole(0, "better", far=True)
+    report = report_on(trial.logs, {"gamma": 0.99})
+    assert report.headline.estimator == "dm"
+    assert 0.85 * trial.truth < report.headline.value <= 100
+
+
+def scores_of(mdp, logger, policies, episodes, gamma=GAMMA):
+    logs = logs_for(logger, mdp=mdp, logger=logger, episodes=episodes)
+    arrays, _, normalization = as_arrays(logs)
+    flat = [each[states_in(logs)].ravel() for each in policies]
+    validation = np.arange(episodes) % 4 == 0
+    return score_policies(arrays, validation, flat, normalization, load_settings({"gamma": gamma}))
+
+
+def test_selection_by_weights():
+    scores = scores_of(MDP, LOGGER, [WORSE, LOGGER, BETTER], 4000)
+    assert choose(scores) == 2
+    assert scores[2].low < MDP.value(BETTER, GAMMA) < 2 * scores[2].value - scores[2].low + 0.1
+
+
+def test_selection_where_no_logged_episode_follows_the_best_policy_far():
+    cliff = cliff_walk()
+    safe, best = np.tile([0.0, 0, 0, 1], (8, 1)), cliff.best_policy(0.99)
+    scores = scores_of(
+        cliff, cliff.uniform_policy(), [safe, best, cliff.uniform_policy()], 2000, 0.99
+    )
+    assert choose(scores) == 1
+    assert scores[1].value == approx(cliff.value(best, 0.99), rel=0.01)
+
+
+def test_selection_keeps_the_first_without_evidence():
+    barely = 0.999 * BETTER + 0.001 * np.roll(BEST, 1, axis=0)
+    assert choose(scores_of(MDP, LOGGER, [BETTER, BETTER, barely], 100)) == 0
+    assert choose([Score(None, None)] * 3) == 0
