@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _SECONDS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
@@ -18,6 +18,15 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _true_is_not_one(cls, given: object) -> object:
+        for name, value in given.items() if isinstance(given, dict) else ():
+            field = cls.model_fields.get(name)
+            if field and isinstance(value, bool) and "bool" not in str(field.annotation):
+                raise ValueError(f"{name} cannot be {str(value).lower()}; quote it if it is a name")
+        return given
 
 
 def _seconds(value: object) -> object:
