@@ -18,7 +18,7 @@ from reagent_lite.schema import ActionKind, Schema
 from reagent_lite.serving.messages import MAX_NAME
 
 FORMAT_VERSION = 1
-TYPES_FILE = "_types.json"
+TYPES_FILE = ".types"  # hidden, so that `LOG_DIR/*` names only logs
 MAX_EXTRA_NAMES = 500
 
 Kind = Literal["number", "text"]
@@ -41,7 +41,6 @@ class LogTypes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stored = _Stored()
-        self._folded: dict[Column, set[str]] = {}
 
     def admit_model(self, inputs: Schema) -> None:
         """Raises `InputError` if its decisions could not be read together with earlier ones."""
@@ -69,25 +68,17 @@ class LogTypes:
         """Those of the values that can be logged. New names are recorded, while there is room."""
         types = self._stored.types.get(column, {})
         new = [name for name in values if name not in types and values[name] is not None]
-        if any(self._has_room_for(column, name) for name in new):
-            with self._changing() as stored:
+        if new and _fitting(new, self._stored, column):
+            with self._changing() as stored:  # another worker may have recorded them meanwhile
+                names = _fitting(new, stored, column)
                 types = stored.types.setdefault(column, {})
-                for name in new:
-                    if self._has_room_for(column, name, stored):
-                        types[name] = _kind(values[name])
-                        stored.extra_names[column] = stored.extra_names.get(column, 0) + 1
+                types |= {name: _kind(values[name]) for name in names}
+                stored.extra_names[column] = stored.extra_names.get(column, 0) + len(names)
         return {
             name: value
             for name, value in values.items()
             if name in types and (value is None or types[name] == _kind(value))
         }
-
-    def _has_room_for(self, column: Column, name: str, stored: _Stored | None = None) -> bool:
-        if (stored or self._stored).extra_names.get(column, 0) >= MAX_EXTRA_NAMES:
-            return False
-        # Spark takes names that differ only in case for one name.
-        taken = _folded(stored, column) if stored else self._folded.get(column, set())
-        return 0 < len(name) <= MAX_NAME and name.isprintable() and name.lower() not in taken
 
     @contextmanager
     def _changing(self) -> Iterator[_Stored]:
@@ -99,23 +90,33 @@ class LogTypes:
             before = file.read_bytes() if file.exists() else b""
             stored = _read(before or msgspec.json.encode(self._stored), file)
             yield stored
-            after = msgspec.json.format(msgspec.json.encode(stored))
+            after = msgspec.json.encode(stored)
             if after != before:
-                with (self._folder / f".{TYPES_FILE}").open("wb") as scratch:
+                with (self._folder / f"{TYPES_FILE}.new").open("wb") as scratch:
                     scratch.write(after)
                     scratch.flush()
                     os.fsync(scratch.fileno())
                 Path(scratch.name).replace(file)
             self._stored = stored
-            self._folded = {column: _folded(stored, column) for column in stored.types}
 
 
 def _kind(value: object) -> Kind:
     return "text" if isinstance(value, str) else "number"
 
 
-def _folded(stored: _Stored, column: Column) -> set[str]:
-    return {name.lower() for name in stored.types[column]}
+def _fitting(names: list[str], stored: _Stored, column: Column) -> list[str]:
+    """Those of the names that can be added."""
+    room = MAX_EXTRA_NAMES - stored.extra_names.get(column, 0)
+    if room <= 0:
+        return []
+    # Spark takes names that differ only in case for one name.
+    taken = {name.lower() for name in stored.types.get(column, ())}
+    fitting = []
+    for name in names:
+        if 0 < len(name) <= MAX_NAME and name.isprintable() and name.lower() not in taken:
+            taken.add(name.lower())
+            fitting.append(name)
+    return fitting[:room]
 
 
 def _read(content: bytes, file: Path) -> _Stored:

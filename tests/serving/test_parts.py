@@ -94,7 +94,7 @@ def test_workers_agree_on_the_type_of_a_new_feature(tmp_path):
 
 
 def test_a_newer_log_folder_is_refused(tmp_path):
-    (tmp_path / "_types.json").write_text('{"format_version": 2, "types": []}')
+    (tmp_path / ".types").write_text('{"format_version": 2, "types": []}')
     with pytest.raises(InputError, match="format version 2"):
         LogTypes(tmp_path).admit_model(Schema(state_features=[], action_kind="discrete"))
 
