@@ -3,6 +3,7 @@
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,7 +73,7 @@ def to_onnx(policy: PolicyNetwork) -> bytes:
     assert program is not None
     model = program.model_proto
     # The exporter's notes hold source paths, which would make equal weights give unequal bundles.
-    graph = model.graph
+    graph: Any = model.graph
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         part.ClearField("metadata_props")
     return bytes(model.SerializeToString())

@@ -49,4 +49,4 @@ def _encode(values: Any, feature: Feature) -> Floats:
     if isinstance(coded, pa.ChunkedArray):
         coded = coded.combine_chunks()
     codes = np.array([*map(feature.code, coded.dictionary.to_pylist()), np.nan])
-    return codes[to_numpy(coded.indices.fill_null(-1), np.int64)]
+    return codes.take(to_numpy(coded.indices.fill_null(-1), np.int64))

@@ -96,7 +96,7 @@ class ModelActor:
         if not np.diff(choices.offsets).all():
             raise _misfit(self._adapter, "a state offers no action that the bundle knows")
         chances = np.zeros(len(offered))
-        chances[known] = self.behaviour(encoded, choices)
+        chances[known] = np.asarray(self.behaviour(encoded, choices))
         # The winner of a race of exponential clocks is a draw from each state's distribution.
         speeds = (chances / self._rng.exponential(size=len(chances))).tolist()
         listed, decisions = chances.tolist(), []

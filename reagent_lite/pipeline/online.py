@@ -85,8 +85,9 @@ def _plan(
     env: str, adapter: Adapter, settings: Settings, earlier: Run | None, scratch: Path
 ) -> tuple[Plan, Episodes]:
     """Log the warm-up, and decide from it. Random steps show a fine-tuned policy what fails."""
-    recipe = online_recipe(settings, adapter.action_kind, earlier and earlier_recipe(earlier))
-    normalization = earlier and _inherited(earlier, adapter)
+    before = earlier_recipe(earlier) if earlier else None
+    recipe = online_recipe(settings, adapter.action_kind, before)
+    normalization = _inherited(earlier, adapter) if earlier else None
     policies: list[PathLike] = ["random", earlier.folder] if earlier else ["random"]
     logs = [scratch / f"warm-up-{number}.parquet" for number in range(len(policies))]
     for policy, file in zip(policies, logs, strict=True):
@@ -108,7 +109,7 @@ def _plan(
         normalization=normalization,
         scale=scale,
         recipes=[recipe],
-        trained_on=earlier and earlier.plan.trained_on,
+        trained_on=earlier.plan.trained_on if earlier else None,
     )
     return plan, warm_up
 

@@ -69,7 +69,7 @@ class Quantiles(Scalar):
         fractions = self.midpoints if fractions is None else fractions
         predicted, wanted = torch.broadcast_tensors(outputs[:, :, None], target[:, None, :])
         weight = (fractions[..., None] - (wanted < predicted).float()).abs()
-        pinball = weight * nn.functional.smooth_l1_loss(
+        pinball: Tensor = weight * nn.functional.smooth_l1_loss(
             predicted, wanted, reduction="none", beta=0.1
         )
         # A few quantiles miss a reward that comes once in a hundred rows, and the policy acts on

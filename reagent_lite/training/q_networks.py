@@ -29,7 +29,7 @@ class DiscreteScorer(nn.Module):
         outputs: Tensor = self.readout(self.body(state), fractions)
         if not self.dueling:
             return outputs
-        value, advantage = outputs.split([1, outputs.shape[1] - 1], dim=1)
+        value, advantage = torch.split(outputs, [1, outputs.shape[1] - 1], dim=1)
         return advantage + (value - advantage.mean(1, keepdim=True))
 
     def taken(self, state: Tensor, action: Tensor, fractions: Tensor | None = None) -> Tensor:

@@ -38,7 +38,7 @@ class Recipe(BaseModel, frozen=True):
     steps: int = 10_000
     batch_size: int = 256
     learning_rate: float = 1e-3
-    weight_decay: float = 0.0
+    weight_decay: float = 0.05
     target_rate: float = 0.005
     block: int = 16
     n_step: int = 1
@@ -46,13 +46,15 @@ class Recipe(BaseModel, frozen=True):
     target: Literal["max", "sarsa"] = "max"
     prioritized: bool = False
     safeguard: Literal["none", "cql", "bcq", "bc"] = "none"
-    cql_weight: float = 1.0
+    cql_weight: float = 0.1
     bcq_threshold: float = 0.3
-    bc_weight: float = 0.1
+    bc_weight: float = 0.02
 
     @property
     def name(self) -> str:
         guard = "" if self.safeguard == "none" else f"-{self.safeguard}"
+        if self.continuous and guard:
+            guard += f"{self.bc_weight if self.safeguard == 'bc' else self.cql_weight:g}"
         return f"{self.algorithm}-{self.n_step}step{guard}"
 
     @property
@@ -95,6 +97,8 @@ def make_recipe(settings: Settings, kind: ActionKind, **defaults: Any) -> Recipe
     # A value travels one window back each time that the target network catches up, so short runs
     # and short windows need it to catch up faster.
     backups = 200 if parts.get("n_step", 1) == 1 else 50
+    if kind == "continuous":  # an actor finds a critic's errors, and each backup adds them up
+        backups = 80
     parts.setdefault("target_rate", min(1.0, backups / min(steps, 10_000)))
     parts.setdefault("block", int(np.clip(steps // 400, 1, 16)))
     parts.setdefault("atoms", {"c51": 51, "qr": 16, "iqn": 8}.get(parts.get("head", ""), 1))
@@ -128,16 +132,18 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
     tries: list[dict[str, Any]]
     if kind == "continuous":
         guard = "cql" if settings.algorithm == "sac" else "bc"
-        tries = [{"safeguard": guard, "steps": 2 * steps}]
+        light = {"safeguard": guard, "steps": steps, "cql_weight": 0.02, "bc_weight": 0.02}
+        tries = [light]
+        guarded = light | {"cql_weight": 1.0, "bc_weight": 1.0}
     else:
         windows = [_MULTI_STEP, 1] if sequential else [1]
         if states_recur(sample):
             windows.reverse()
         tries = [{"n_step": window, "steps": steps} for window in windows]
-        narrow = logger_is_narrow(sample)
-        if narrow is not False:
-            guarded = tries[0] | {"safeguard": "bcq"}
-            tries = [guarded, *tries] if narrow and sequential else [*tries, guarded]
+        guarded = tries[0] | {"safeguard": "bcq"}
+    narrow = logger_is_narrow(sample)
+    if narrow is not False:
+        tries = [guarded, *tries] if narrow else [*tries, guarded]
     recipes = (make_recipe(settings, kind, **defaults) for defaults in tries)
     return list({recipe.name: recipe for recipe in recipes}.values())
 
@@ -157,8 +163,13 @@ def states_recur(sample: Episodes) -> bool:
 
 
 def logger_is_narrow(sample: Episodes) -> bool | None:
-    """Whether the logger mostly took one action of those on offer; None if the logs do not say."""
-    assert sample.choices is not None
+    """Whether the logger kept to few of the possible actions; None if the logs do not say."""
+    if sample.choices is None:
+        densities = sample.propensity[np.isfinite(sample.propensity)]
+        if (densities == 1).all():  # none, or placeholders
+            return None
+        volume = np.prod([(f.high or 0) - (f.low or 0) for f in sample.schema.action_features])
+        return bool(np.median(densities) * volume > 2)
     offered = np.diff(sample.choices.offsets)[: sample.rows]
     known = np.isfinite(sample.propensity) & (offered > 1)
     if not known.any():

@@ -1,0 +1,202 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.errors import InputError, ModelError
+from reagent_lite.normalization import fit_normalization
+from reagent_lite.settings import load_settings
+from reagent_lite.training.devices import Team
+from reagent_lite.training.experience import join, to_experience, windows
+from reagent_lite.training.feed import Feed, shard, without_outliers
+from reagent_lite.training.heads import Categorical, Quantiles
+from reagent_lite.training.inputs import Inputs
+from reagent_lite.training.loop import new_updater
+from reagent_lite.training.recipes import Recipe, offline_recipes
+from reagent_lite.training.replay import Replay
+from reagent_lite.training.scale import ValueScale, fit_scale, returns_to_go
+from tests.training.problems import GAMMA, MDP, last_weights, prepare, trained
+
+PLAIN = ValueScale(offset=0, spread=1, feasible=(-1, 1), support=(-1, 1))
+
+
+def everything(data):
+    chosen = np.ones(len(data.catalog), dtype=bool)
+    normalization = fit_normalization(data.catalog, chosen)
+    return to_episodes(data.catalog.read(chosen), normalization.inputs), Inputs(normalization)
+
+
+@pytest.fixture(scope="module")
+def three_endings(tmp_path_factory):
+    """Rewards 1, 2, 4 at times 0, 1, 3: ended, cut off blind, and cut off with a final state."""
+    rows = [
+        {
+            "mdp_id": name,
+            "sequence_number": time,
+            "state_features": {"x": float(time)},
+            "next_state_features": {"x": 9.0} if (name, time) == ("c", 3) else None,
+            "action": "ab"[time % 2],
+            "reward": reward,
+            "terminal": (name, time) == ("a", 3),
+        }
+        for name in "abc"
+        for time, reward in [(0, 1.0), (1, 2.0), (3, 4.0)]
+    ]
+    episodes, inputs = everything(prepare(pa.Table.from_pylist(rows), tmp_path_factory.mktemp("t")))
+    has_final = episodes.next_state[episodes.offsets[1:] - 1] >= 0
+    return episodes.take(np.argsort(~episodes.terminal * 1 + has_final)), inputs
+
+
+def test_windows_stop_at_an_ending_and_shorten_at_a_cut(three_endings):
+    episodes, _ = three_endings
+    discount = episodes.discounts(0.5, None)
+    source, following, reward, factor = windows(episodes, discount, episodes.complete, 3)
+    assert source.tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
+    assert reward.tolist() == [3, 4, 4, 2, 2, 3, 4, 4]
+    assert factor.tolist() == [0, 0, 0, 0.25, 0.5, 0.125, 0.25, 0.5]
+    assert following[3:].tolist() == [5, 5, 9, 9, 9]
+
+
+def test_time_gaps_drive_the_discount(three_endings):
+    episodes, _ = three_endings
+    discount = episodes.discounts(0.5, time_unit=1)
+    assert discount[:3].tolist() == [0.5, 0.25, 0]
+    assert returns_to_go(episodes, discount)[:3].tolist() == [2.5, 3, 4]
+
+
+def test_sarsa_never_bootstraps_from_a_state_without_an_action(three_endings):
+    episodes, inputs = three_endings
+    recipe = Recipe(algorithm="dqn", target="sarsa")
+    data = to_experience(episodes, episodes.discounts(0.5, None), inputs, recipe, PLAIN)
+    assert data.source.tolist() == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_the_feasible_range_follows_rewards_and_horizon(three_endings):
+    episodes, _ = three_endings
+    discount = episodes.discounts(0.5, None)
+    assert fit_scale(episodes, discount, (1, 4)).feasible == (1, 8)
+    assert fit_scale(episodes, discount, (-3, -1)).feasible == (-6, -1)
+
+
+def test_c51_splits_mass_between_neighbours_and_keeps_it_on_an_atom():
+    head = Categorical(0, 4, 5)
+    following = torch.tensor([[0.0, 0.5, 0.0, 0.0, 0.5]]).log().expand(3, -1)
+    target = head.target(following, torch.tensor([0.25, 2.0, 3.0]), torch.tensor([0.5, 0.0, 1.0]))
+    wanted = [[0.125, 0.375, 0.375, 0.125, 0], [0, 0, 1, 0, 0], [0, 0, 0, 0, 1]]
+    np.testing.assert_allclose(target, wanted, atol=1e-6)
+
+
+def test_the_quantile_loss_is_least_at_the_quantiles():
+    samples = torch.linspace(-4, 4, 401)[None]
+    outputs = torch.zeros(1, 4, requires_grad=True)
+    for _ in range(300):
+        (gradient,) = torch.autograd.grad(Quantiles(4).loss(outputs, samples).sum(), outputs)
+        outputs.data -= gradient
+    np.testing.assert_allclose(outputs.detach()[0], [-3, -1, 1, 3], atol=0.1)
+
+
+def test_priorities_tilt_the_draw_and_the_weights_undo_it(three_endings):
+    episodes, inputs = three_endings
+    data = to_experience(episodes, episodes.discounts(1, None), inputs, Recipe(algorithm=""), PLAIN)
+    replay = Replay(data, prioritized=True)
+    replay.reprioritize(torch.tensor([0, 0, 1]), torch.tensor([1.0, 256.0, 0.0]))
+    torch.manual_seed(0)
+    rows, weights = replay.draw(400, 500, progress=torch.tensor(1.0))
+    drawn = torch.bincount(rows.flatten()) / rows.numel()
+    np.testing.assert_allclose(drawn, np.array([4, 0.1, 1, 1, 1, 1, 1, 1]) / 10.1, atol=0.005)
+    undone = torch.bincount(rows.flatten(), weights.flatten()) / rows.numel()
+    np.testing.assert_allclose(undone, 1 / 8, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["discrete", "parametric"])
+def test_the_target_is_double_q_over_the_possible_actions(kind, datasets, tmp_path):
+    run = trained(tmp_path, datasets[kind], {"training.steps": 1, "training.n_step": 1})
+    recipe = run.plan.recipes[0]
+    feed = Feed(datasets[kind].catalog, datasets[kind].parts.train, run.plan, Team())
+    data = join([feed.fill(recipe, 0)] * 2)
+    updater = new_updater(run.plan, recipe, feed.inputs, Team(), 1.0, None)
+    updater.tensors["averaged"].normal_(0, 0.3)
+    rows = torch.arange(len(data) - 60, len(data))
+    for row, got in zip(rows, updater.targets(data, rows), strict=True):
+        following = data.following[row][None]
+        state, offer = data.situations.state[following], data.situations.offer(following)
+        possible = offer.mask[0].nonzero()[:, 0]
+        actions = [data.situations.action(following, place[None]) for place in possible]
+        best = max(actions, key=lambda action: updater.learner.trained.q.taken(state, action))
+        wanted = data.reward[row] + data.discount[row] * updater.learner.averaged.q.taken(
+            state, best
+        )
+        assert got.item() == pytest.approx(wanted.item(), abs=1e-5)
+
+
+def test_another_seed_gives_other_weights_and_the_callers_generator_is_untouched(
+    datasets, tmp_path
+):
+    before = torch.get_rng_state()
+    short = {"training.steps": 4, "training.n_step": 1}
+    runs = [trained(tmp_path / str(s), datasets["discrete"], short | {"seed": s}) for s in (0, 1)]
+    assert torch.equal(before, torch.get_rng_state())
+    assert not np.allclose(*map(last_weights, runs))
+
+
+@pytest.mark.parametrize(
+    ("rate", "cause"), [(1e30, "stopped being finite"), (30.0, "the rewards allow only")]
+)
+def test_a_learner_that_goes_wrong_is_explained_and_leaves_no_checkpoint(
+    rate, cause, datasets, tmp_path
+):
+    with pytest.raises(ModelError, match=cause):
+        trained(
+            tmp_path, datasets["discrete"], {"training.learning_rate": rate, "training.steps": 6}
+        )
+    assert not list(tmp_path.glob("checkpoints/dqn*"))
+
+
+def test_recipes_cover_what_the_settings_leave_open(datasets, tmp_path):
+    def names(data, **settings):
+        recipes = offline_recipes(load_settings({"training": settings}), everything(data)[0], 1000)
+        return [recipe.name for recipe in recipes]
+
+    assert names(datasets["discrete"]) == ["dqn-1step", "dqn-4step"]
+    assert names(datasets["discrete"], n_step=2) == ["dqn-2step"]
+    narrow = prepare(MDP.logs(MDP.best_policy(GAMMA, 0.1), rows=2000), tmp_path)
+    assert names(narrow) == ["dqn-1step-bcq", "dqn-1step", "dqn-4step"]
+    assert names(narrow, safeguard="cql", n_step=3) == ["dqn-3step-cql"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "named"),
+    [
+        ("discrete", {"algorithm": "sac"}, "algorithm=sac cannot learn discrete"),
+        ("discrete", {"algorithm": "parametric_dqn"}, "cannot learn discrete"),
+        ("discrete", {"network.noisy": True}, "network.noisy"),
+        ("discrete", {"network.atoms": 5}, "network.atoms"),
+        ("discrete", {"policy.noise": 0.1}, "policy.noise"),
+        ("parametric", {"network.dueling": True}, "network.dueling"),
+        ("continuous", {"training.safeguard": "bcq"}, "safeguard=bcq"),
+        ("continuous", {"policy.epsilon": 0.1}, "policy.epsilon"),
+        ("continuous", {"training.action_ranges.doze": [0, 1]}, "'doze'.*dose"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(kind, settings, named, datasets, tmp_path):
+    with pytest.raises(InputError, match=named):
+        trained(tmp_path / "run", datasets[kind], settings)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7])
+def test_shards_divide_the_training_episodes_evenly(ranks, datasets):
+    catalog, train = datasets["discrete"].catalog, datasets["discrete"].parts.train
+    shards = [shard(catalog, train, rank, ranks) for rank in range(ranks)]
+    assert np.array_equal(np.sum(shards, axis=0), train)
+    assert np.ptp([catalog.rows(each) for each in shards]) <= 2 * catalog.length.max()
+    few = train & (train.cumsum() <= ranks)
+    assert [shard(catalog, few, rank, ranks).sum() for rank in range(ranks)] == [1] * ranks
+
+
+def test_outlying_lengths_leave_only_training(datasets):
+    catalog, train = datasets["discrete"].catalog, datasets["discrete"].parts.train
+    kept = without_outliers(catalog, train, load_settings({"training.max_length_quantile": 0.9}))
+    assert 0.9 <= kept.sum() / train.sum() < 1
+    assert catalog.length[kept].max() < catalog.length[train & ~kept].min()

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.errors import InputError
+from reagent_lite.pipeline.planning import create_run
+from reagent_lite.pipeline.train import lead
+from reagent_lite.training.devices import Team
+from reagent_lite.training.feed import Feed
+from tests.training.problems import LOGGER, MDP, last_weights, prepare, trained
+
+SETTINGS = {"training.n_step": 1, "training.batch_size": 1024, "training.steps": 160}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return prepare(MDP.logs(LOGGER, rows=200_000), tmp_path_factory.mktemp("large"))
+
+
+@pytest.fixture(autouse=True)
+def little_memory(monkeypatch):
+    monkeypatch.setattr(Catalog, "spare_bytes", lambda *_: 12e6)
+
+
+def test_each_pass_sees_every_row_once_and_a_resumed_stream_goes_on_the_same(large, tmp_path):
+    unbroken = trained(tmp_path / "unbroken", large, SETTINGS)
+    plan, rows = unbroken.plan, large.catalog.rows(large.parts.train)
+    feed = Feed(large.catalog, large.parts.train, plan, Team())
+    assert feed.steps_per_fill(plan.recipes[0]) < 80
+    sizes = [len(feed.fill(plan.recipes[0], n)) for n in range(-(-rows // plan.buffer_rows))]
+    assert sum(sizes) == rows
+    assert max(sizes) < 0.7 * rows
+
+    def fail_at_the_end(checkpoint):
+        if checkpoint.step == 160:
+            raise KeyboardInterrupt
+
+    run = create_run(tmp_path / "broken", large, plan.settings, Team())
+    with pytest.raises(KeyboardInterrupt):
+        lead(run, large, Team(), fail_at_the_end)
+    lead(run, large, Team())
+    assert np.array_equal(last_weights(run), last_weights(unbroken))
+
+
+def test_prioritized_replay_is_refused_if_asked_for_and_else_dropped(large, tmp_path, capsys):
+    with pytest.raises(InputError, match=r"training\.prioritized"):
+        trained(tmp_path, large, {"training.prioritized": True})
+    run = trained(tmp_path, large, {"algorithm": "rainbow", "training.steps": 1})
+    assert not any(recipe.prioritized for recipe in run.plan.recipes)
+    assert "Prioritized replay is off" in capsys.readouterr().err
