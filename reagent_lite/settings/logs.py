@@ -59,6 +59,10 @@ class Logs(Section):
     """Whether a row that fails a check stops the job, or sets its whole episode aside."""
     feature_types: dict[str, Literal["number", "boolean", "text"]] = Field(default_factory=dict)
     """The type of each named feature, in place of the one that its values suggest."""
+    missing: list[str] | None = None
+    """What marks a missing category or action in CSV; by default NA, N/A, NULL, NaN and the like."""
+    time_diff_from: Literal["sequence_number", "timestamp"] | None = None
+    """The clock of `time_diff`; by default `sequence_number`, unless the service made that up."""
     date_order: Literal["day_first", "month_first"] | None = None
     """How to read 01/02/2024 when no other date in the column settles it."""
     decimal: Literal["point", "comma"] | None = None

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from reagent_lite.errors import InputError
 from reagent_lite.schema import ActionKind
+from reagent_lite.settings import Settings
 
 FORMAT = "reagent-lite transitions"
 FORMAT_VERSION = 1
@@ -67,6 +68,14 @@ class Manifest(BaseModel):
     settings: dict[str, Any] = {}
     """The timeline's settings, by dotted key."""
     files: list[str] = []
+
+
+def timeline_settings(settings: Settings, *, stated_only: bool = False) -> dict[str, Any]:
+    """The settings that shape transitions, by dotted key."""
+    sections = {"one_step", "columns", "logs", "episodes", "feedback", "reward"}
+    tree = settings.model_dump(mode="json", include=sections, exclude_unset=stated_only)
+    flat = {"one_step": tree.pop("one_step")} if "one_step" in tree else {}
+    return flat | {f"{name}.{key}": value for name in tree for key, value in tree[name].items()}
 
 
 def is_transitions(folder: Path) -> bool:

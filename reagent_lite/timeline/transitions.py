@@ -9,8 +9,8 @@ from pathlib import Path
 
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings, SettingsLike, load_settings
-from reagent_lite.timeline.build import LogSource, build_timeline, timeline_settings
-from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest
+from reagent_lite.timeline.build import LogSource, build_timeline
+from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest, timeline_settings
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The engine for one machine: Arrow moves the data, and DuckDB runs the SQL."""
