@@ -7,21 +7,25 @@ import numpy as np
 from reagent_lite.cpe.selection import Score, score_policies
 from reagent_lite.dataset.convert import to_episodes
 from reagent_lite.pipeline.planning import Data
-from reagent_lite.training.plan import Checkpoint
+from reagent_lite.training.plan import Checkpoint, Progress
 from reagent_lite.training.run import Run
 
 _MAX_ROWS = 200_000  # the choice gains little from more, and each policy is scored on them all
 
 
-def in_order_of_preference(run: Run, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The order that stands without evidence: the longest trained first, by recipe."""
+def in_order_of_preference(run: Run, progress: Progress) -> list[Checkpoint]:
+    """The order that stands without evidence: the longest trained first, by recipe.
+
+    A recipe that later diverged was already on its way, so it counts only if all of them did.
+    """
+    sound = [each for each in progress.checkpoints if each.recipe not in progress.stopped]
     names = [recipe.name for recipe in run.plan.recipes]
 
     def place(checkpoint: Checkpoint) -> tuple[float, int]:
         done = checkpoint.step / run.plan.recipe(checkpoint.recipe).steps
         return -done, names.index(checkpoint.recipe)
 
-    return sorted(checkpoints, key=place)
+    return sorted(sound or progress.checkpoints, key=place)
 
 
 def score_checkpoints(checkpoints: Sequence[tuple[Run, Checkpoint]], data: Data) -> list[Score]:

@@ -12,7 +12,7 @@ from reagent_lite.cpe.report import HTML_FILE, Report, print_report
 from reagent_lite.envs import notification
 from reagent_lite.output import PathLike, whole_file
 from reagent_lite.pipeline.collect import collect
-from reagent_lite.pipeline.train import check_output, train_offline
+from reagent_lite.pipeline.train import DEMO_LOGS, check_output, train_offline
 from reagent_lite.serving.child import running_service
 
 _ROWS = 100_000
@@ -24,12 +24,12 @@ _REQUEST = {
 def demo(output: PathLike = "runs/demo") -> Report:
     """Log a coin-flipping sender, learn from its logs, check the estimate, and serve a request.
 
-    `output` becomes an ordinary run, with the logs in `logs.parquet`.
+    `output` becomes an ordinary run, with the logs in `demo-logs.parquet`.
     """
     folder = Path(output)
-    check_output(folder, overwrite=(folder / "logs.parquet").is_file())  # only an earlier demo
+    check_output(folder, overwrite=(folder / DEMO_LOGS).is_file())  # only an earlier demo
     with tempfile.TemporaryDirectory(prefix="reagent-lite-") as scratch:
-        logs = Path(scratch) / "logs.parquet"
+        logs = Path(scratch) / DEMO_LOGS
         collect("reagent_lite/Notification-v0", _ROWS, logs)
         report = train_offline(logs, folder, overwrite=True)
         with whole_file(folder / logs.name) as copy:

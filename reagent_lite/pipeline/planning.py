@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import TrainedOn
 from reagent_lite.console import note, warn
 from reagent_lite.cpe.seen import merge_seen, record_seen
@@ -58,6 +59,12 @@ def create_run(
         check_fits(
             normalization.inputs, manifest.table.action_kind, manifest.table.actions, earlier
         )
+        known = {feature.name for feature in normalization.inputs.state_features}
+        if differing := sorted(known ^ manifest.table.state_features.keys()):
+            warn(
+                f"--init keeps the earlier run's features, and {len(differing)} differ from these "
+                f"logs', such as {differing[0]!r}. New ones are ignored, and absent ones missing."
+            )
     else:
         normalization = with_action_ranges(fit_normalization(catalog, train, settings), settings)
     sample_rows = min(_SAMPLE_ROWS, catalog.rows_that_fit(settings.memory_gb))
@@ -71,11 +78,13 @@ def create_run(
     buffer = buffer_rows(catalog, sample, Inputs(normalization), rows // team.size, settings, team)
     recipes = offline_recipes(settings, sample, rows)
     discount = sample.discounts(settings.gamma, settings.time_unit)
+    _check_time_unit(sample, discount, settings, manifest.time_kind)
     scale = fit_scale(sample, discount, (manifest.reward_min, manifest.reward_max))
     seen = record_seen(catalog, ~data.parts.test)
     if earlier:
         kind = manifest.table.action_kind
-        recipes = [continued(earlier_recipe(earlier), settings, kind, steps=recipes[0].steps)]
+        from_data = recipes[0].model_dump(include={"steps", "weight_decay"})
+        recipes = [continued(earlier_recipe(earlier), settings, kind, **from_data)]
         scale = earlier.plan.scale.widened(scale)
         seen = merge_seen(seen, before) if (before := earlier.seen()) else seen
     if buffer is not None:
@@ -162,6 +171,21 @@ def check_resumable(plan: Plan, fingerprint: str, ranks: int, folder: Path) -> N
         )
     if plan.ranks != ranks:
         raise InputError(f"{folder} was started on {plan.ranks} device(s). Resume on as many.")
+
+
+def _check_time_unit(sample: Episodes, discount: Floats, settings: Settings, kind: str) -> None:
+    going_on = sample.next_state >= 0
+    if (
+        settings.time_unit
+        and going_on.any()
+        and np.median(discount[going_on]) < 1e-6 < settings.gamma
+    ):
+        unit = "seconds" if kind == "seconds" else "units of sequence_number"
+        raise InputError(
+            f"With time_unit={settings.time_unit:g}, the usual gap between decisions, "
+            f"{np.nanmedian(sample.time_diff):g} {unit}, discounts the future to nothing. Give "
+            f"time_unit in {unit}."
+        )
 
 
 def _for_streaming(recipes: list[Recipe], settings: Settings) -> list[Recipe]:

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import note
-from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
+from reagent_lite.cpe.report import (
+    HTML_FILE,
+    JSON_FILE,
+    Candidate,
+    Report,
+    TrainingSummary,
+    write_report,
+)
 from reagent_lite.cpe.selection import choose
 from reagent_lite.dataset.catalog import Catalog
 from reagent_lite.dataset.split import split_episodes
@@ -26,6 +33,9 @@ from reagent_lite.training.journal import Journal
 from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.ranks import follow, local_team
 from reagent_lite.training.run import Run, is_run
+
+DEMO_LOGS = "demo-logs.parquet"
+_OURS = {"checkpoints", "config.yaml", "policy", "tensorboard", JSON_FILE, HTML_FILE, DEMO_LOGS}
 
 
 def train_offline(
@@ -89,7 +99,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
                 "or replace it (--overwrite)."
             )
         with Run(folder).writing():  # refuses a run that is still training
-            pass
+            check_replaceable(folder, lambda _: {each.name for each in folder.iterdir()} <= _OURS)
 
 
 def lead(
@@ -106,7 +116,7 @@ def lead(
 
 def choose_checkpoint(run: Run, data: Data) -> list[Candidate]:
     progress, _ = run.load_progress()
-    checkpoints = in_order_of_preference(run, progress.checkpoints)
+    checkpoints = in_order_of_preference(run, progress)
     note(f"Choosing among {len(checkpoints)} checkpoints on the validation episodes.")
     scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
     progress.chosen = checkpoints[choose(scores)]

@@ -36,9 +36,11 @@ class Journal:
         if self._on_checkpoint:
             self._on_checkpoint(checkpoint)
 
-    def note(self, text: str) -> None:
+    def stop(self, recipe: str, step: int, problem: str) -> None:
+        text = f"{recipe} was stopped at update {step}: {problem}."
         warn(text)
         self.progress.notes.append(text)
+        self.progress.stopped.append(recipe)
 
     def save(self, recipe: int, step: int, state: Tensors | None = None) -> None:
         self.progress.recipe, self.progress.step = recipe, step

@@ -14,7 +14,7 @@ import torch
 from reagent_lite.console import progress_bar
 from reagent_lite.training.devices import Team
 from reagent_lite.training.feed import Feed
-from reagent_lite.training.graphs import CapturedBlock, can_capture
+from reagent_lite.training.graphs import CapturedBlock, use_graphs
 from reagent_lite.training.health import examine
 from reagent_lite.training.inputs import Inputs
 from reagent_lite.training.journal import Journal
@@ -84,6 +84,7 @@ def _train_recipe(
     candidates = candidate_steps(recipe.steps, settings.training.candidates)
     per_fill, every = feed.steps_per_fill(recipe), settings.training.checkpoint_every
     stops = candidates | {*range(0, recipe.steps, every), *range(0, recipe.steps, per_fill)}
+    graphs = settings.training.cuda_graphs and use_graphs(updater, feed.inputs)
     replay = captured = None
     with progress_bar(visible=team.leads) as bar:
         task = bar.add_task(recipe.name, total=recipe.steps, completed=updater.step)
@@ -95,7 +96,7 @@ def _train_recipe(
                 del data
                 if priorities is not None:
                     replay.priorities = priorities.to(team.device)
-                if settings.training.cuda_graphs and can_capture(updater, replay):
+                if graphs:
                     captured = CapturedBlock(updater, replay)
             seed_torch(settings.seed, number, team.rank, stop)
             began, first = time.perf_counter(), updater.step
@@ -108,7 +109,7 @@ def _train_recipe(
             health = examine(updater, replay.data, plan.scale)
             if health.problem:
                 if journal:
-                    journal.note(f"{recipe.name} was stopped at update {stop}: {health.problem}.")
+                    journal.stop(recipe.name, stop, health.problem)
                 return
             state = _resumable_state(updater, replay)
             if journal:

@@ -121,7 +121,7 @@ class OnlineLoop:
         name, step = self._recipe.name, self._updater.step
         health = examine(self._updater, data, self._scale)
         if health.problem:
-            self._journal.note(f"{name} was stopped at update {step}: {health.problem}.")
+            self._journal.stop(name, step, health.problem)
             self._journal.save(0, step)
             return False
         quantities = {"loss": health.loss, "mean_q": health.mean_value}

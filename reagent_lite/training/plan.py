@@ -72,5 +72,7 @@ class Progress(BaseModel):
     checkpoints: list[Checkpoint] = []
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     """Recipe to quantity to (step, value)."""
+    stopped: list[str] = []
+    """Recipes that went wrong. Their checkpoints are from before that."""
     notes: list[str] = []
     chosen: Checkpoint | None = None

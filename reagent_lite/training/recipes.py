@@ -128,23 +128,27 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         raise InputError("network.noisy explores an environment, so it needs `train --online`.")
     kind = sample.schema.action_kind
     steps = int(np.clip(40 * rows // settings.training.batch_size, 2000, 10_000))
+    common: dict[str, Any] = {"steps": steps}
+    tabular = states_recur(sample)
+    if not tabular:  # the fewer the rows, the sooner a network learns their noise by heart
+        common["weight_decay"] = float(np.clip(20_000 / rows, 0.05, 3.0))
     sequential = bool((sample.next_state >= 0).any())
     tries: list[dict[str, Any]]
     if kind == "continuous":
         guard = "cql" if settings.algorithm == "sac" else "bc"
-        light = {"safeguard": guard, "steps": steps, "cql_weight": 0.02, "bc_weight": 0.02}
+        light = {"safeguard": guard, "cql_weight": 0.02, "bc_weight": 0.02}
         tries = [light]
         guarded = light | {"cql_weight": 1.0, "bc_weight": 1.0}
     else:
         windows = [_MULTI_STEP, 1] if sequential else [1]
-        if states_recur(sample):
+        if tabular:
             windows.reverse()
-        tries = [{"n_step": window, "steps": steps} for window in windows]
+        tries = [{"n_step": window} for window in windows]
         guarded = tries[0] | {"safeguard": "bcq"}
     narrow = logger_is_narrow(sample)
     if narrow is not False:
         tries = [guarded, *tries] if narrow else [*tries, guarded]
-    recipes = (make_recipe(settings, kind, **defaults) for defaults in tries)
+    recipes = (make_recipe(settings, kind, **common, **defaults) for defaults in tries)
     return list({recipe.name: recipe for recipe in recipes}.values())
 
 

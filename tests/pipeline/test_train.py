@@ -99,6 +99,9 @@ def test_neither_a_run_nor_a_strangers_folder_is_replaced_unasked(logs, run, tmp
     with pytest.raises(rl.InputError, match="did not write"):
         rl.train_offline(logs, tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(rl.InputError, match="did not write"):
+        rl.train_offline(logs, tmp_path, overwrite=True)
 
 
 def test_a_new_run_starts_from_an_earlier_ones_weights_and_normalization(logs, run, tmp_path):

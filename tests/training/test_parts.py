@@ -172,6 +172,7 @@ def test_recipes_cover_what_the_settings_leave_open(datasets, tmp_path):
         ("discrete", {"algorithm": "parametric_dqn"}, "cannot learn discrete"),
         ("discrete", {"network.noisy": True}, "network.noisy"),
         ("discrete", {"network.atoms": 5}, "network.atoms"),
+        ("discrete", {"time_unit": 0.001}, "discounts the future to nothing"),
         ("discrete", {"policy.noise": 0.1}, "policy.noise"),
         ("parametric", {"network.dueling": True}, "network.dueling"),
         ("continuous", {"training.safeguard": "bcq"}, "safeguard=bcq"),
