@@ -95,7 +95,7 @@ def make_design(
     for block in blocks:
         change, scale = np.full((rows, block.shape[1]), np.nan, np.float32), 1.0
         if known.sum() > 1:
-            # What the feature's own value does not foretell. A slow one is then not taken for fixed.
+            # What its own value does not foretell, so that a slow feature is not taken for fixed.
             left = unexplained(block[episodes.next_state[known]], block[:rows][known], 0.01)
             scale = float(np.sqrt(left.var(axis=0).sum() + 1e-4 * block.var(axis=0).sum()))
             change[known] = left / scale

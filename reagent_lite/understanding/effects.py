@@ -27,8 +27,9 @@ from reagent_lite.understanding.statistics import Matrix, centered, ridge, unexp
 
 _LATER = slice(NEXT_REWARD, LATER_REWARDS + 1)
 _GUESSES = 3
+_MOST_SHARPENED = 300
 _LEAST_SHARE = 1e-4
-_BIAS = 0.005  # the most that two fitted models' errors may fake, when the state decides all
+_BIAS = 0.004  # the most that two models' errors may fake, as a share of what the state explains
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,21 @@ def estimate_logger(design: Design, actions: Actions) -> Logger:
     spread = np.sqrt(np.square(taken - offered).mean(axis=0).sum() + 1e-12)
     leaning = HeldOut(design.inputs, (taken - offered) / spread, design.clusters).mean()
     expected = offered + spread * leaning
-    # A network rounds off a logger's thresholds, and a monotone fit to each flag restores them.
-    for column in np.flatnonzero(((taken == 0) | (taken == 1)).all(axis=0)):
-        for fold in (0, 1):
-            (held,) = np.nonzero(design.clusters.fold == fold)
-            held = held[np.argsort(expected[held, column], kind="stable")]
-            _, starts, sizes = np.unique(expected[held, column], True, return_counts=True)
-            rates = np.add.reduceat(taken[held, column], starts) / sizes
-            expected[held, column] = isotonic_regression(rates, weights=sizes).x.repeat(sizes)
+    _sharpen(expected, taken, design)
     exploration = float(np.square(taken - expected).mean(axis=0).sum() / spread**2)
     return Logger(expected, np.ones((rows, 1), np.float32), min(exploration, 1.0), True)
+
+
+def _sharpen(predicted: Matrix, actual: Matrix, design: Design) -> None:
+    """A network rounds off thresholds, in a logger and in a reward alike, and the two errors
+    together would look like an effect. A monotone fit to each column restores them, in place."""
+    for column in range(min(actual.shape[1], _MOST_SHARPENED)):
+        for fold in (0, 1):
+            (rows,) = np.nonzero((design.clusters.fold == fold) & ~np.isnan(actual[:, column]))
+            if len(rows):
+                _, level, sizes = np.unique(predicted[rows, column], False, True, True)
+                means = np.bincount(level, actual[rows, column]) / sizes
+                predicted[rows, column] = isotonic_regression(means, weights=sizes).x[level]
 
 
 def foreteller(design: Design, actions: Actions, logger: Logger) -> int | None:
@@ -79,6 +85,8 @@ def measure_effects(
 ) -> Effects:
     """`baseline` is the held-out prediction of the targets from the state alone."""
     known = ~np.isnan(design.targets)
+    if logger.estimated:
+        _sharpen(baseline, design.targets, design)
     left = np.where(known, design.targets - baseline, 0)
     by_later_actions = _by_later_actions(design, actions, world)
     left[:, _LATER] -= by_later_actions
@@ -89,7 +97,10 @@ def measure_effects(
     if logger.estimated:
         variance = design.totals(np.nan_to_num(design.targets).var(axis=0))
         explained = (variance - design.totals(left.var(axis=0))).clip(0) / coverage
-        least += _BIAS * (1 - logger.exploration) * explained
+        # A logger that ignores the state is modelled without error. For one that all but obeys
+        # it, the error is most of the surprise.
+        chance = max(logger.exploration, 1e-3)
+        least += _BIAS * min(4 * (1 - chance), 1) * max(0.25 / chance, 1) * explained
     # Two cross-fitted halves pass a bar about twice as often as one test would.
     needed = np.full(len(least), z_needed(2 * _GUESSES * design.blocks))
     needed[:OUTCOMES] = z_needed(2 * _GUESSES)

@@ -34,7 +34,7 @@ def find_leaks(
 ) -> list[Leak]:
     leaks: dict[int, Leak] = {}
     inputs, starts = design.inputs, design.edges[:-1]
-    variance = inputs.var(axis=0) + 1e-12
+    variance, actions = inputs.var(axis=0) + 1e-12, standardized(actions[:, :_WITNESSES])
     for name, outcome, knots, same_step in _outcomes(episodes):
         curve = _curve(outcome, knots)
         left = unexplained(inputs, curve, 1e-3)
@@ -52,12 +52,16 @@ def find_leaks(
             target = standardized(outcome[:, None])
             feature = _curve(inputs[:, own[by_column[own].argmax()]], 12)
             share = float(1 - unexplained(target, feature, 1e-3).var())
-            if is_copy:
-                leaks[block] = Leak(block, name, share, same_step)
-                continue
             own = own[np.argsort(-variance[own])[:_WITNESSES]]
-            others = _witnesses(design, own, block, target, actions)
-            joint = np.hstack([others, standardized(actions[:, :_WITNESSES]) * target])
+            neighbours = _neighbours(design, block, target)
+            past = _past(design, inputs[:, own])
+            if is_copy:
+                if not (same_step and _steers(inputs[:, own], past, actions, neighbours)):
+                    leaks[block] = Leak(block, name, share, same_step)
+                continue
+            crossed = _products(neighbours[:, :10], actions[:, :3])
+            others = np.hstack([neighbours, actions, crossed, past, _past(design, actions)])
+            joint = np.hstack([others, actions * target])
             backward, tells_feature = _added(left[:, own], joint, curve)
             forward, _ = _added(target, others, feature)
             if tells_feature and backward > 0.1 * forward:
@@ -87,7 +91,10 @@ def _outcomes(episodes: Episodes) -> list[tuple[str, Floats, int, bool]]:
             ("the number of steps left", lengths - step, knots, False),
             ("the episode's length", lengths, knots, False),
         ]
-        # What the step number gives away is no secret.
+        # What the step number or the number of candidates gives away is no secret.
+        if episodes.choices is not None:
+            sizes = np.diff(episodes.choices.offsets)[: episodes.rows].astype(np.float64)
+            clock = np.hstack([clock, _curve(sizes, 30)])
         outcomes += [
             each
             for each in later
@@ -106,14 +113,29 @@ def _curve(values: Floats, knots: int) -> Matrix:
     return np.asarray(ramps.clip(0, 1), np.float32)
 
 
-def _witnesses(design: Design, own: Matrix, block: int, outcome: Matrix, actions: Matrix) -> Matrix:
-    """What may tell about a feature: the action, its own past, the features near the outcome."""
+def _neighbours(design: Design, block: int, outcome: Matrix) -> Matrix:
+    """The other inputs that are closest to the outcome, their squares, and some products."""
     others = np.delete(design.inputs, np.arange(*design.edges[block : block + 2]), axis=1)
     others = standardized(others)
     others = others[:, np.argsort(-np.abs(outcome.T @ others)[0])[:_WITNESSES]]
-    actions = standardized(actions[:, :_WITNESSES])
-    past = np.hstack([design.inputs[:, own], actions]) * design.has_next_row[:, None]
-    return np.hstack([others, standardized(others**2), actions, np.roll(past, 1, axis=0)])
+    first, second = np.triu_indices(min(others.shape[1], 8), 1)
+    return np.hstack([others, standardized(others**2), others[:, first] * others[:, second]])
+
+
+def _products(first: Matrix, second: Matrix) -> Matrix:
+    return (first[:, :, None] * second[:, None, :]).reshape(len(first), -1)
+
+
+def _past(design: Design, values: Matrix) -> Matrix:
+    """The values of the row before; 0 at the start of an episode."""
+    return np.roll(values * design.has_next_row[:, None], 1, axis=0)
+
+
+def _steers(feature: Matrix, past: Matrix, actions: Matrix, neighbours: Matrix) -> bool:
+    """Whether the logger follows the feature, and so knew it: then even its last value foretells
+    the action, which the last reward does not."""
+    before, is_real = _added(actions, past, neighbours)
+    return is_real and before > max(0.005, 0.2 * _added(actions, feature, neighbours)[0])
 
 
 def _added(targets: Matrix, inputs: Matrix, given: Matrix) -> tuple[float, bool]:
