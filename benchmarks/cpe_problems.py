@@ -257,25 +257,24 @@ def balance(
 
 @cache
 def _cartpole_value(skill: float, bias: float) -> float:
-    episodes = 20_000 if skill < 0.5 else 1000
-    steps = balance(partial(pushes, skill=skill, bias=bias), episodes, 10**6, 1000)[
-        "sequence_number"
-    ]
-    return float((0.99**steps).sum() / episodes)
+    episodes, batches = (2000, 150) if skill < 0.3 else (1000, 5)
+    policy = partial(pushes, skill=skill, bias=bias)
+    steps = (balance(policy, episodes, 10**6 + n, 1000)["sequence_number"] for n in range(batches))
+    return float(sum((0.99**step).sum() for step in steps) / episodes / batches)
 
 
-def cartpole(seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000) -> Trial:
+def cartpole(seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000, cut: int = 200) -> Trial:
     """The `equal` target is the logger's mirror image. `far`: a random logger, skilled targets."""
     logger = (0.0, 0.0) if far else (0.1, 0.015)
     near = {"better": (0.17, 0.015), "equal": (0.1, -0.015), "worse": (0.0, 0.015)}
     target = ({"better": 0.95, "equal": 0.6, "worse": 0.35}[kind], 0.0) if far else near[kind]
-    columns = balance(lambda states: pushes(states, *logger), episodes, seed, 200)
+    columns = balance(lambda states: pushes(states, *logger), episodes, seed, cut)
     states = columns.pop("states").astype(np.float64)
     features = pa.StructArray.from_arrays(list(states.T), ["x", "speed", "angle", "spin"])
     columns["reward"] = np.ones(len(states))
     chances = pushes(states, *logger), pushes(states, *target)
     logs = _two_actions(("left", "right"), features, columns, *chances)
-    return Trial(logs, _cartpole_value(*target), _cartpole_value(*logger))
+    return Trial(logs, _cartpole_value(target[0], abs(target[1])), _cartpole_value(*logger))
 
 
 FAMILIES: dict[str, Callable[[int, Kind], Trial]] = {
@@ -305,5 +304,6 @@ FAMILIES: dict[str, Callable[[int, Kind], Trial]] = {
     "hidden state": partial(finite, hidden=True),
     "notification": notifications,
     "CartPole": cartpole,
+    "CartPole, cut off": partial(cartpole, cut=35),
     "CartPole, far from the logger": partial(cartpole, far=True),
 }

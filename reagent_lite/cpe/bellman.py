@@ -14,7 +14,7 @@ from reagent_lite.arrays import Bools, Floats, Ints, take_groups
 from reagent_lite.cpe.problem import Problem
 
 _TOLERANCE = 1e-6
-_MOST_SWEEPS = 3000
+_MOST_SWEEPS = 5000
 
 
 class Chain:
@@ -35,14 +35,7 @@ class Chain:
         discount = problem.discount[rows]
         tells = (problem.episodes.step[rows] + 1 != horizon) | (discount > 0)
         going = np.bincount(cell, discount) / np.bincount(cell, tells).clip(1)
-        # A row that went on to an unknown state is taken to have gone where its cell's others did.
-        # Dropping it would keep only the last rows that were terminal.
-        after = problem.episodes.next_state[rows]
-        seen = self.knows(after) & (discount > 0)
-        alone = np.bincount(cell, seen)[cell] == 0
-        after, seen = np.where(alone, rows, after), (seen | alone) & (discount > 0)
-        shares = discount[seen] / np.bincount(cell, discount * seen)[cell[seen]]
-        self.moves = csr_array((shares, (cell[seen], after[seen])), (size, states)) @ self.acts
+        self.moves = self._sequels(problem, rows, cell) @ self.acts
         self._discounted = csr_array(self.moves * going[:, None])
 
         self._horizon, self._fewest, self.converged = horizon, 0, True
@@ -77,12 +70,32 @@ class Chain:
         if self._horizon is None:
             return self._solve(backward, start)
         total = start.copy()
-        for _ in range(self._horizon - step - 1):
+        for _ in range(min(self._horizon, self._fewest + len(self._table)) - step - 1):
             start = backward @ start
             total += start
             if start.sum() <= _TOLERANCE * total.sum():
                 break
         return total
+
+    def _sequels(self, problem: Problem, rows: Ints, cell: Ints) -> Any:
+        """[cells, S]: the states that follow each cell, if the episode goes on.
+
+        A row that went on to an unknown state is taken to have gone where its cell's others did.
+        Dropping it would keep, of the last rows, only those that were terminal.
+        """
+        after, discount = problem.episodes.next_state[rows], problem.discount[rows]
+        goes, size = discount > 0, len(self.counts)
+        seen = goes & self.knows(after)
+        unseen = np.flatnonzero(goes & ~seen)
+        # A few others may all loop back, and would trap the episode there. So the cut rows keep a
+        # share, which fades as the others grow many, for sequels from all over the logs.
+        others = np.bincount(cell[seen], minlength=size)[cell[unseen]]
+        donors = after[seen]
+        strays = np.random.default_rng(0).choice(donors, len(unseen)) if len(donors) else rows[unseen]
+        mass = np.concatenate([discount[seen], discount[unseen] / (1 + others)])
+        source = np.concatenate([cell[seen], cell[unseen]])
+        places = source, np.concatenate([donors, strays])
+        return csr_array((mass / np.bincount(source, mass)[source], places), (size, self.acts.shape[0]))
 
     def _level(self, step: Ints) -> Ints:
         return ((self._horizon or 0) - step - self._fewest).clip(0, len(self._table) - 1)
@@ -96,7 +109,10 @@ class Chain:
             if remaining <= horizon - longest:
                 table, self._fewest = [], remaining
             table.append(values)
-            if remaining % 16 == 0 and np.allclose(values, before, rtol=1e-9, atol=0):
+            if remaining % 16 == 0 and np.allclose(values, before, rtol=1e-8, atol=0):
+                break
+            if remaining > longest + _MOST_SWEEPS:
+                self.converged = False
                 break
         return np.array(table)
 

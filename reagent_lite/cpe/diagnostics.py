@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeClassifier
 
 from reagent_lite.arrays import Bools, Floats, take_groups
@@ -100,10 +101,23 @@ def unsupported_share(problem: Problem, policy: Any, never: Bools) -> float:
 
 def explores(problem: Problem, propensities: Propensities) -> bool:
     """False for a logger that, where it had a choice, all but always made the same one."""
+    if problem.episodes.choices is None and propensities.source == "none":
+        return not _predictable(problem)
     if propensities.source != "estimated" or propensities.values is None:
         return True
     free = np.diff(problem.choices.offsets)[problem.rows] > 1
     return not free.any() or float(np.mean(propensities.values[free] > 0.5)) < 0.98
+
+
+def _predictable(problem: Problem) -> bool:
+    """Whether the state all but settles the continuous action."""
+    rows = np.arange(0, len(problem.chosen), 1 + len(problem.chosen) // _MOST_ROWS)
+    if len(rows) < 100:
+        return False
+    states, actions = problem.features[rows], problem.choices.candidates[problem.chosen[rows]]
+    trees = ExtraTreesRegressor(10, random_state=0).fit(states[::2], actions[::2].squeeze())
+    errors = trees.predict(states[1::2]) - actions[1::2].squeeze()
+    return bool(np.mean(errors**2) <= 0.01 * actions.var(axis=0).mean() + 1e-9)
 
 
 def propensity_excess(problem: Problem, seed: int) -> float | None:
@@ -142,10 +156,10 @@ def propensity_excess(problem: Problem, seed: int) -> float | None:
     return ratio.value - 1 if ratio.value > 1 and differs(problem, ratio, 1.0, 0.005) else None
 
 
-def share_past_cuts(problem: Problem, values: Values, weights: Weights | None) -> float:
+def share_past_cuts(problem: Problem, values: Values, weights: Weights | None, signal: int = 0) -> float:
     """The size of the tails, as a share of that of the tails and the logged returns together."""
     steps = problem.steps
     weight = weights.shares if weights else np.ones(len(steps.worth))
-    seen = np.abs(steps.total(weight * steps.worth * problem.signals[problem.rows, 0])).sum()
+    seen = np.abs(steps.total(weight * steps.worth * problem.signals[problem.rows, signal])).sum()
     past = np.abs((weight * steps.worth)[steps.last] * values.tail).sum()
     return float(past / (past + seen)) if past else 0.0

@@ -7,8 +7,9 @@ import numpy as np
 
 from reagent_lite.arrays import Ints
 from reagent_lite.cpe import estimators
+from reagent_lite.cpe.diagnostics import share_past_cuts
 from reagent_lite.cpe.estimators import Values
-from reagent_lite.cpe.intervals import Estimate, bounds, mean, standard_error
+from reagent_lite.cpe.intervals import Estimate, bounds, standard_error
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import Baseline, Headline, Interval, Outcome
 from reagent_lite.cpe.value_model import Predictions
@@ -69,11 +70,7 @@ def estimate_side(problem: Problem, side: Side, signal: int) -> dict[str, Estima
     weights, found = side.weights, {}
     if side.predictions:
         direct = estimators.dm(problem.steps, values)
-        correction = mean(side.predictions.start_error[:, signal])
-        # The residuals give the model's sampling error, and show some of its bias as well.
-        found["dm"] = Estimate(
-            direct.value, direct.influence + correction.influence, (correction.value / 2) ** 2
-        )
+        found["dm"] = _with_error(direct, side.predictions.start_error(signal))
     if weights:
         found["ips"] = estimators.ips(weights, reward, values)
         if side.effective_sample_size > 0:
@@ -82,7 +79,16 @@ def estimate_side(problem: Problem, side: Side, signal: int) -> dict[str, Estima
         found["dr"] = estimators.dr(weights, reward, values)
         found["wdr"] = estimators.wdr(weights, reward, values)
         found["magic"] = estimators.magic(weights, reward, values, problem.units)
+        # Past the cuts no weight corrects the model. It may be as wrong there as before them.
+        doubt = share_past_cuts(problem, values, weights, signal) * (found["wdr"] - found["dm"]).value
+        allowance = Estimate(0.0, np.zeros(len(problem.scored)), doubt * doubt)
+        found |= {name: each + allowance for name, each in found.items() if name != "dm"}
     return {name: each for name, each in found.items() if is_sound(each)}
+
+
+def _with_error(direct: Estimate, error: Estimate) -> Estimate:
+    """A model's value, with an interval that reaches at least to where its residuals point."""
+    return Estimate(direct.value, direct.influence + error.influence, (error.value / 2) ** 2)
 
 
 def is_sound(estimate: Estimate) -> bool:
@@ -143,11 +149,7 @@ def one_step_outcome(problem: Problem, side: Side) -> dict[str, Interval | None]
     of_action = model.action_reward if model else np.zeros(len(reward))
     of_policy = model.policy_reward if model else of_action
     if model:
-        direct = estimators.row_mean(steps, of_policy)
-        correction = estimators.row_mean(steps, model.reward_error)
-        found["dm"] = Estimate(
-            direct.value, direct.influence + correction.influence, (correction.value / 2) ** 2
-        )
+        found["dm"] = _with_error(estimators.row_mean(steps, of_policy), model.reward_error())
     if side.weights:
         ratios = side.weights.log_ratio
         found |= estimators.one_step(steps, ratios, reward, of_action, of_policy)

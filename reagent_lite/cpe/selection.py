@@ -7,7 +7,7 @@ import numpy as np
 
 from reagent_lite.arrays import Bools, Ints
 from reagent_lite.cpe import estimators
-from reagent_lite.cpe.intervals import Estimate, bounds, mean
+from reagent_lite.cpe.intervals import Estimate, bounds
 from reagent_lite.cpe.problem import Policy, pose
 from reagent_lite.cpe.propensities import find_propensities, weigh
 from reagent_lite.cpe.value_model import fit_values
@@ -16,7 +16,6 @@ from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 
 _EVIDENCE = 0.9  # the level of the paired interval that must lie above zero
-_MOST_TREES = 4
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,8 @@ def score_policies(
         weights = [w for each in policies if (w := weigh(problem, each, propensities))]
     least = settings.gate.min_effective_sample_size
     weighted = sum(each.effective_sample_size >= least for each in weights) == len(policies)
-    options = settings.cpe.model_copy(update={"trees": min(settings.cpe.trees, _MOST_TREES)})
     used = weights if weighted else [None] * len(policies)
-    model = fit_values(problem, problem.policies, used, options, settings.seed)
+    model = fit_values(problem, problem.policies, used, settings.cpe, settings.seed)
     if model.kind is None and not weighted:
         return [Score(None, None)] * len(policies)
 
@@ -64,7 +62,7 @@ def score_policies(
         if weight is not None:
             estimate = estimators.wdr(weight, problem.signals[problem.rows, 0], values)
         else:
-            estimate = estimators.dm(problem.steps, values) + mean(predicted.start_error[:, 0])
+            estimate = estimators.dm(problem.steps, values) + predicted.start_error()
         low = max(bounds(estimate, problem.units)[0], problem.allowed_range()[0])
         known_low = min(low, estimate.value) if np.isfinite(low) else None
         scores.append(Score(estimate.value, known_low, (estimate, problem.units)))

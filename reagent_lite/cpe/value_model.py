@@ -9,7 +9,8 @@ import numpy as np
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.bellman import Chain
 from reagent_lite.cpe.cells import Cells
-from reagent_lite.cpe.estimators import Values
+from reagent_lite.cpe.estimators import Values, residuals, row_mean
+from reagent_lite.cpe.intervals import Estimate, mean
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.weights import Steps, Weights
 from reagent_lite.settings.evaluation import Cpe
@@ -18,22 +19,38 @@ _TIME_EFFECT = 0.02  # the share of an outcome's variance from which the step is
 
 
 class Predictions:
-    """A model's view of one policy on the scored rows. The last axis is that of the signals."""
+    """A model's view of one policy on the scored rows. The last axis is that of the signals.
+
+    The model's error in a value is estimated by its residuals on these rows, each counted by how
+    much more the policy visits its cell than the logs do (Kallus and Uehara 2020).
+    """
 
     def __init__(self, problem: Problem) -> None:
-        signals = problem.signals.shape[1]
-        self.q, self.v = np.zeros((2, len(problem.rows), signals))
-        self.tail, self.tail_error = np.zeros((2, len(problem.scored), signals))
-        self.start_error = np.zeros((len(problem.scored), signals))
-        """What each episode's residuals say of the error in DM (Kallus and Uehara 2020)."""
-        self.action_reward, self.policy_reward = np.zeros((2, len(problem.rows)))
-        self.reward_error = np.zeros(len(problem.rows))
-        """What each row's residual says of the error in the mean of `policy_reward`."""
+        self._problem = problem
+        rows, signals = len(problem.rows), problem.signals.shape[1]
+        self.q, self.v = np.zeros((2, rows, signals))
+        self.tail = np.zeros((len(problem.scored), signals))
+        self.action_reward, self.policy_reward = np.zeros((2, rows))
+        self.visits_now, self.visits_from_start, self.visits_past_cuts = np.zeros((3, rows))
         self.converged = True
 
     def values(self, signal: int = 0) -> Values:
-        parts = self.q, self.v, self.tail, self.tail_error
-        return Values(*(np.ascontiguousarray(part[:, signal]) for part in parts))
+        q, v, tail = (np.ascontiguousarray(x[:, signal]) for x in (self.q, self.v, self.tail))
+        return Values(q, v, tail, self._error(self.visits_past_cuts, signal))
+
+    def start_error(self, signal: int = 0) -> Estimate:
+        """What must be added to DM."""
+        return mean(self._error(self.visits_from_start, signal))
+
+    def reward_error(self) -> Estimate:
+        """What must be added to the mean of `policy_reward`."""
+        reward = self._problem.signals[self._problem.rows, 0]
+        return row_mean(self._problem.steps, self.visits_now * (reward - self.action_reward))
+
+    def _error(self, visits: Floats, signal: int) -> Floats:
+        steps, reward = self._problem.steps, self._problem.signals[self._problem.rows, signal]
+        q, v, tail = (x[:, signal] for x in (self.q, self.v, self.tail))
+        return steps.total(visits * residuals(steps, reward, Values(q, v, tail, 0 * tail)))
 
 
 @dataclass(frozen=True)
@@ -136,30 +153,20 @@ def _predict(
             past_cuts += at_cuts[fold.places[episodes]] @ matrix[places]
     tail *= steps.discount[steps.last, None]
 
-    after = steps.discount[:, None] * np.roll(v, -1, axis=0)
-    after[steps.last] = tail
-    residuals = problem.signals[rows] + after - q
-
-    # Each residual counts by how much more the policy visits its cell than the logs do.
-    logged_visits = chain.counts[cell] * len(rows) / len(fold.fit_rows)
-
-    def error(start: Floats, step: int) -> Floats:
-        ratio = chain.visits(start, step)[cell] / logged_visits
-        return np.add.reduceat(ratio[:, None] * residuals, steps.first)
-
-    out.q[fold.row_places] += share * q
-    out.v[fold.row_places] += share * v
+    here, acts, reward = fold.row_places, chain.acts[rows], chain.reward[:, 0]
+    out.q[here] += share * q
+    out.v[here] += share * v
     out.tail[fold.places] += share * tail
-    out.start_error[fold.places] += share * error(chain.acts[rows[steps.first]].sum(axis=0), 0)
+    out.action_reward[here] += share * reward[cell]
+    out.policy_reward[here] += share * (acts @ reward)
+    out.converged &= chain.converged
+
+    scale = share * len(fold.fit_rows) / len(rows) / chain.counts[cell]
+    out.visits_now[here] += scale * acts.sum(axis=0)[cell]
+    out.visits_from_start[here] += scale * chain.visits(acts[steps.first].sum(axis=0), 0)[cell]
     if past_cuts.any():
         usual_step = round(np.average(steps.lengths, weights=at_cuts[fold.places]))
-        out.tail_error[fold.places] += share * error(past_cuts, usual_step)
-    acts, reward = chain.acts[rows], chain.reward[:, 0]
-    out.action_reward[fold.row_places] += share * reward[cell]
-    out.policy_reward[fold.row_places] += share * (acts @ reward)
-    ratio = acts.sum(axis=0)[cell] / logged_visits
-    out.reward_error[fold.row_places] += share * ratio * (problem.signals[rows, 0] - reward[cell])
-    out.converged &= chain.converged
+        out.visits_past_cuts[here] += scale * chain.visits(past_cuts, usual_step)[cell]
 
 
 def _logged_futures(problem: Problem) -> Floats:

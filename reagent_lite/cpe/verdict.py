@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reagent_lite.cpe.diagnostics import WeightSummary, differs
+from reagent_lite.cpe.intervals import standard_error
 from reagent_lite.cpe.outcomes import NAMES, Estimates, Side
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.propensities import Propensities
@@ -53,7 +54,7 @@ class Evidence:
 
 def judge(evidence: Evidence, earlier: list[Reason]) -> tuple[Verdict, list[Reason]]:
     """The verdict and its reasons, among them those found `earlier`, while reading the inputs."""
-    checks = (_logs, _propensities, _support, _weights, _model, _estimates)
+    checks = (_logs, _propensities, _support, _weights, _model, _estimates, _agreement)
     reasons = [reason for check in checks for reason in check(evidence)] + earlier
     reasons.sort(key=lambda reason: not reason.blocks)
     lift, least = evidence.outcome.lift, evidence.gate.min_lift
@@ -181,6 +182,11 @@ def _propensities(evidence: Evidence) -> Iterator[Reason]:
         )
 
 
+def _ratios_are_off(evidence: Evidence, weights: WeightSummary) -> bool:
+    margin = 0.01 if evidence.propensities.source == "logged" else 0.03
+    return differs(evidence.problem, weights.mean_ratio, 1.0, margin)
+
+
 def _support(evidence: Evidence) -> Iterator[Reason]:
     for support in evidence.supports:
         who = support.side.name
@@ -197,7 +203,7 @@ def _support(evidence: Evidence) -> Iterator[Reason]:
                 "logger never takes there, so its outcome is a guess. Log with exploration of "
                 "every action, or leave those out of possible_actions.",
             )
-        elif support.weights and differs(evidence.problem, support.weights.mean_ratio, 1.0, 0.01):
+        elif support.weights and _ratios_are_off(evidence, support.weights):
             yield _blocking(
                 "mean_weight",
                 f"The {who}'s probability over the logger's averages "
@@ -230,7 +236,7 @@ def _weights(evidence: Evidence) -> Iterator[Reason]:
                 f"One episode carries {weights.largest_share:.1%} of the {who}'s weight. Log with "
                 f"more exploration, or {advice}.",
             )
-        elif not differs(evidence.problem, weights.mean_ratio, 1.0, 0.01) and differs(
+        elif not _ratios_are_off(evidence, weights) and differs(
             evidence.problem, weights.mean, 1.0, 0.1
         ):
             yield _blocking(
@@ -288,23 +294,26 @@ def _estimates(evidence: Evidence) -> Iterator[Reason]:
             f"{_listed(evidence.out_of_range)} lies outside that. Do not quote it.",
             unless=headline is None or (headline.low <= high and headline.high >= low),
         )
-    if headline is None or evidence.model_only:
+
+
+def _agreement(evidence: Evidence) -> Iterator[Reason]:
+    """WIPS and WDR agree if the weights are right. DM has a say only where WDR leans on it."""
+    found, problem = evidence.found.policy, evidence.problem
+    if evidence.model_only or not {"dm", "wips", "wdr"} <= set(found):
         return
-    # WIPS and WDR agree when the weights are right. DM has a say only where WDR leans on it.
-    for name in ("wips", "dm") if evidence.past_cuts >= _MODEL_MATTERS else ("wips",):
-        if name in found and "wdr" in found:
-            gap, size = found[name] - found["wdr"], abs(found["wdr"].value)
-            if differs(problem, gap, 0.0, 0.01 * size):
-                mend = (
-                    "Check action_probability, and log with more exploration."
-                    if name == "wips"
-                    else "The model also fills in past the cuts, so set cpe.horizon to avoid them."
-                )
-                yield _blocking(
-                    "estimators_disagree",
-                    f"{name.upper()} ({found[name].value:.4g}) and WDR ({found['wdr'].value:.4g}) "
-                    f"differ by more than chance. {mend}",
-                )
+    wdr = found["wdr"]
+    # If the model is as wrong past the cuts as before them, this gap moves WDR by its whole error.
+    tolerable = standard_error(wdr, problem.units) / max(evidence.past_cuts, 1e-12)
+    for name, margin, mend in (
+        ("wips", 0.01 * abs(wdr.value), "Check action_probability, and log with more exploration."),
+        ("dm", tolerable, "The model also fills in past the cuts: set cpe.horizon to avoid them."),
+    ):
+        if differs(problem, found[name] - wdr, 0.0, margin):
+            yield _blocking(
+                "estimators_disagree",
+                f"{name.upper()} ({found[name].value:.4g}) and WDR ({wdr.value:.4g}) differ by more "
+                f"than chance. {mend}",
+            )
 
 
 def _listed(names: list[str]) -> str:

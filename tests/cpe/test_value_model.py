@@ -131,7 +131,8 @@ def test_a_time_limit_that_the_state_does_not_show(end_only):
         truth -= ENDLESS.value(BEST, GAMMA, 7)
     report = report_on(logs)
     assert report.diagnostics.value_model_uses_step == end_only
-    assert report.estimates["dm"].value == approx(truth, rel=0.04)
+    assert near(report.estimates["dm"], truth)
+    assert report.estimates["dm"].high - report.estimates["dm"].low < 0.1 * truth
 
 
 @pytest.mark.parametrize("noise", [0, 1])
