@@ -112,8 +112,9 @@ def _number(summary: Summary, role: Role, override: Override, most: int) -> dict
         return fit(override.kind, _BY_HAND)[0]
     if len(distinct) == 2:
         return fit("binary", "two values")[0]
-    if summary.is_whole and len(distinct) <= most and (why := _why_a_code(counts, role)):
-        return fit("enum", f"{len(distinct)} whole numbers{why}: a flag for each, and the order")[0]
+    may_be_code = summary.is_whole and len(distinct) <= most
+    if may_be_code and (why := _why_a_code(distinct, counts, len(values) / summary.runs, role)):
+        return fit("enum", f"{len(distinct)} whole numbers{why}: flags, and the order")[0]
     tries: list[tuple[Kind, str]] = [("continuous", "evenly spread: standardized")]
     if in_unit_range:
         tries.append(("probability", "within [0, 1] and crowded at an end: logit"))
@@ -125,9 +126,15 @@ def _number(summary: Summary, role: Role, override: Override, most: int) -> dict
     return fit("quantile", "spikes or long tails that no power evens out: by rank")[0]
 
 
-def _why_a_code(counts: Ints, role: Role) -> str | None:
-    """Why whole numbers with these frequencies may be names rather than amounts, if they may."""
-    if counts.mean() < 4:
+def _why_a_code(distinct: Floats, counts: Ints, repeats: float, role: Role) -> str | None:
+    """Why these whole numbers may be names rather than amounts, if they may.
+
+    `repeats` is how many of the counted rows it takes to make one independent draw.
+    """
+    span = distinct[-1] - distinct[0]
+    far_out = counts[distinct > distinct[0] + span / 2].sum() / counts.sum()
+    straggles = len(distinct) > 32 and len(distinct) < 0.7 * span and far_out < 0.02
+    if straggles or counts.mean() < 4:
         return None
     if role == "whole_state":
         return " that make up the state"
@@ -141,11 +148,12 @@ def _why_a_code(counts: Ints, role: Role) -> str | None:
             optimize.isotonic_regression(counts[peak:], increasing=False).x,
         ]
     )
-    if np.abs(counts - hill).sum() > 0.15 * counts.sum() + np.sqrt(hill).sum():
-        return " with uneven frequencies, like codes"
+    by_chance = np.sqrt(hill * max(2 * repeats - 1, 1)).sum()
+    if np.abs(counts - hill).sum() > 0.15 * counts.sum() + by_chance:
+        return ", uneven like codes"
     thins_out = hill[-1] < 0.2 * counts.mean()
     if not thins_out and (role == "only_code" or len(counts) <= 32):
-        return " with no thin tail, like codes"
+        return ", tailless like codes"
     return None
 
 

@@ -22,6 +22,8 @@ class Summary:
     is_text: bool
     rows: int = 0
     absent: int = 0
+    runs: int = 0
+    """Stretches of equal numbers in consecutive rows, as when one is fixed for an episode."""
     low: float = np.inf
     high: float = -np.inf
     texts: Counter[str] = field(default_factory=Counter)
@@ -38,6 +40,7 @@ class Summary:
         values = to_numpy(column)
         usable = np.abs(values) < _HUGE
         self.absent += int(np.isnan(values).sum())
+        self.runs += int(np.count_nonzero(np.diff(values[usable], prepend=np.inf)))
         self.low = float(values.min(where=usable, initial=self.low))
         self.high = float(values.max(where=usable, initial=self.high))
         self._sampled.append(values[sampled[usable[sampled]]])

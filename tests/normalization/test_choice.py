@@ -74,6 +74,25 @@ def test_a_state_id_beside_noise_gets_flags():
     assert [each.kind for each in fit(columns).state] == ["enum", "continuous"]
 
 
+@pytest.mark.parametrize("users", [100, 500, 2_000])
+def test_amounts_that_are_fixed_for_an_episode_are_not_taken_for_codes(users):
+    rng = np.random.default_rng(users)
+    amounts = {
+        "friends": rng.lognormal(3, 1.4, users).astype(int),
+        "age": rng.integers(18, 80, users),
+        "orders": rng.poisson(8, users),
+        "height": rng.normal(170, 9, users),
+    }
+    lengths = rng.geometric(0.1, users)
+    normalization = fit({name: each.repeat(lengths) for name, each in amounts.items()})
+    assert [each.kind for each in normalization.state] == ["boxcox", *["continuous"] * 3]
+
+
+def test_a_skewed_count_is_no_code_even_as_the_whole_state():
+    friends = np.random.default_rng(0).lognormal(3, 1, 20_000).astype(int)
+    assert fit({"friends": friends}).state[0].kind == "boxcox"
+
+
 def test_large_ids_and_nearby_timestamps_stay_apart():
     ids = {"id": 2**52 + np.arange(1000) % 4, "time": 1.7e9 + np.arange(1000) / 10}
     output = apply(fit(ids), ids)
