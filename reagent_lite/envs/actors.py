@@ -3,7 +3,8 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from reagent_lite.errors import InputError
 from reagent_lite.schema import Feature, Schema
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     action: Any
     """As it is logged."""
     probability: float | None
     """A density for a continuous action; None if that is deterministic."""
     index: int | None = None
+    """Its place in the offer."""
     probabilities: list[float] | None = None
 
 

@@ -44,8 +44,8 @@ class JoinOrder(gymnasium.Env[Observation, np.int64]):
         stored = rng.uniform(2, 6, count)
         self._rows = stored - rng.uniform(0, 1.5, count)  # what the query's filters let through
         self._selectivity = np.zeros((count, count))
-        tree = [(table, rng.integers(table)) for table in range(1, count)]
-        cycles = [rng.choice(count, 2, replace=False) for _ in range(count // 5)]
+        tree = [[table, int(rng.integers(table))] for table in range(1, count)]
+        cycles = [rng.choice(count, 2, replace=False).tolist() for _ in range(count // 5)]
         for first, second in (*tree, *cycles):
             # Mostly a foreign key into the smaller table, with some fan-out.
             selectivity = rng.uniform(0, 1) - min(stored[first], stored[second])

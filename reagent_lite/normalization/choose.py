@@ -81,7 +81,7 @@ def _text(summary: Summary, override: Override, most: int) -> tuple[Feature, dic
 
 
 def _number(summary: Summary, role: Role, override: Override, most: int) -> dict[str, Any]:
-    values = summary.values.clip(override.low, override.high)
+    values = np.clip(summary.values, override.low, override.high)
     if not len(values) or values[0] == values[-1]:
         return {"kind": "constant", "why": "never changes"}
     distinct, counts = np.unique(values, return_counts=True)
@@ -151,7 +151,7 @@ def _why_a_code(distinct: Floats, counts: Ints, repeats: float, role: Role) -> s
     by_chance = np.sqrt(hill * max(2 * repeats - 1, 1)).sum()
     if np.abs(counts - hill).sum() > 0.15 * counts.sum() + by_chance:
         return ", uneven like codes"
-    thins_out = hill[-1] < 0.2 * counts.mean()
+    thins_out = hill[-1] < max(0.2 * counts.mean(), 3 * repeats)
     if not thins_out and (role == "only_code" or len(counts) <= 32):
         return ", tailless like codes"
     return None

@@ -51,7 +51,7 @@ def inspect(
             normalization,
             distribution,
             trusted=trust,
-            rows_in_logs=catalog.rows(everything),
+            manifest=catalog.manifest,
             seed=settings.seed,
         )
         write_inspection(folder, inspection)

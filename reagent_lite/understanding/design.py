@@ -81,7 +81,8 @@ def later(values: Floats, offsets: Ints) -> Floats:
     """[N, 2]: the next row's value, and the sum of the next `LATER_STEPS`, within the episode."""
     sums, after = np.append(0, values.cumsum(dtype=np.float64)), np.arange(len(values)) + 1
     steps = np.minimum(_rows_left(offsets)[:, None], [1, LATER_STEPS])
-    return sums[after[:, None] + steps] - sums[after, None]
+    ahead: Floats = sums[after[:, None] + steps] - sums[after, None]
+    return ahead
 
 
 def make_design(

@@ -7,10 +7,18 @@ import numpy as np
 from reagent_lite.arrays import Floats
 from reagent_lite.dataset.episodes import Episodes
 from reagent_lite.normalization import Normalization
+from reagent_lite.timeline import Manifest
 from reagent_lite.understanding import reasons
 from reagent_lite.understanding.actions import Usage, describe_actions, logged_logger
 from reagent_lite.understanding.design import ENDING, OUTCOMES, REWARD, make_design
-from reagent_lite.understanding.findings import ActionUse, Effect, FeatureFindings, Fit, Inspection
+from reagent_lite.understanding.findings import (
+    ActionUse,
+    Effect,
+    FeatureFindings,
+    Fit,
+    Inspection,
+    Reason,
+)
 from reagent_lite.understanding.leaks import Leak, find_leaks
 from reagent_lite.understanding.model import seeded
 from reagent_lite.understanding.study import Study, study
@@ -24,7 +32,7 @@ def examine(
     distribution: Floats | None,
     *,
     trusted: Collection[str],
-    rows_in_logs: int,
+    manifest: Manifest,
     seed: int,
 ) -> Inspection:
     """`distribution` is the logger's chance of each candidate of each row, if that is known."""
@@ -56,6 +64,7 @@ def examine(
         reasons=[
             *reasons.grounds(result, episodes),
             *reasons.warnings(result, episodes, leaks, uses),
+            *(Reason(code="timeline", text=text, warning=True) for text in manifest.warnings),
         ],
         features={
             each.name: features.get(each.name, FeatureFindings()) for each in normalization.state
@@ -77,7 +86,7 @@ def examine(
         propensities="estimated" if result.logger.estimated else "logged",
         rows=episodes.rows,
         episodes=len(episodes),
-        rows_in_logs=rows_in_logs,
+        rows_in_logs=manifest.counts.transitions,
     )
 
 

@@ -41,6 +41,8 @@ def write_inspection(folder: Path, inspection: Inspection) -> None:
         interval = each.action_sensitivity_low, each.action_sensitivity_high
         colour = ACCENT if each.moved else MUTED
         sensitivity.append((name, each.action_sensitivity, *interval, colour))
+    if "next_state" not in inspection.fit:
+        sensitivity = []
     page = render(
         "inspect.html",
         inspection=inspection,

@@ -12,7 +12,7 @@ from reagent_lite.understanding.leaks import Leak
 from reagent_lite.understanding.study import Study
 
 _LITTLE_EXPLORATION = 0.08  # epsilon-greedy at 0.05 gives 0.0975
-_FEW_ROWS, _FEW_REWARDS = 2_000, 200
+_FEW_ROWS, _FEW_REWARDS, _FEW_ENDINGS = 2_000, 200, 30
 
 
 def grounds(study: Study, episodes: Episodes) -> Iterator[Reason]:
@@ -50,12 +50,12 @@ def grounds(study: Study, episodes: Episodes) -> Iterator[Reason]:
                 f" It explains at most about {study.effects.high[REWARD]:.2%} of the variance of "
                 "the immediate reward, in any way that these models can see."
             )
-        yield Reason(code="no_effect", text=text + " A policy is unlikely to beat the logger.")
+        yield Reason(code="no_effect", text=text + " A learner would have little to go on.")
 
 
 def _through_state(study: Study) -> Reason:
     def named(blocks: Bools) -> str:
-        return _listed(map(study.design.name, np.flatnonzero(blocks)))
+        return _listed(map(study.design.name, np.flatnonzero(blocks).tolist()))
 
     text = f"The action changes {named(study.moved)} in the next state"
     if not study.matters_to.any():
@@ -113,6 +113,14 @@ def warnings(
             f"Every reward is {episodes.reward[0]:g}, so "
             + ("only an episode's length counts." if episodes.reward[0] else "nothing is earned."),
         )
+        lengths = np.diff(episodes.offsets)
+        early = np.count_nonzero(episodes.terminal & (lengths < lengths.max()))
+        if episodes.reward[0] and early < _FEW_ENDINGS:
+            yield warning(
+                "few_endings",
+                f"Only {early} episodes end before the longest one does, which is little to learn "
+                "from: an effect on the ending may go unseen.",
+            )
     elif (unusual := episodes.rows - commonest) < _FEW_REWARDS <= commonest:
         yield warning(
             "few_rewards",

@@ -75,16 +75,11 @@ def study(
     influence = Influence(design, actions, world, rng)
 
     moved = effects.found[OUTCOMES:] & ~left_out
-    downstream, matters_to, grown = moved, np.zeros(2, dtype=bool), moved.any()
-    while grown and not matters_to.any():
-        reached = influence.reached_by(downstream)
-        matters_to = reached[[REWARD, ENDING]]
-        following = reached[OUTCOMES:] & ~left_out & ~downstream
-        if grown := following.any() and not matters_to.any():
-            downstream = downstream | following
-    only_a_sign = False
-    if matters_to.any():
-        only_a_sign = influence.only_a_sign(moved, logger)[[REWARD, ENDING]][matters_to].all()
+    downstream, matters_to = _follow(moved, left_out, influence)
+    only_a_sign = bool(
+        matters_to.any()
+        and influence.only_a_sign(moved, logger)[[REWARD, ENDING]][matters_to].all()
+    )
     return Study(
         design,
         logger,
@@ -95,5 +90,17 @@ def study(
         moved,
         downstream,
         matters_to,
-        bool(only_a_sign),
+        only_a_sign,
     )
+
+
+def _follow(moved: Bools, left_out: Bools, influence: Influence) -> tuple[Bools, Bools]:
+    """Add the blocks that follow the moved ones, until the reward or the ending does, or none."""
+    downstream, following = np.zeros_like(moved), moved
+    while following.any():
+        downstream = downstream | following
+        reached = influence.reached_by(downstream)
+        if (matters_to := reached[[REWARD, ENDING]]).any():
+            return downstream, matters_to
+        following = reached[OUTCOMES:] & ~left_out & ~downstream
+    return downstream, np.zeros(2, dtype=bool)
