@@ -263,18 +263,32 @@ def _cartpole_value(skill: float, bias: float) -> float:
     return float(sum((0.99**step).sum() for step in steps) / episodes / batches)
 
 
-def cartpole(seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000, cut: int = 200) -> Trial:
-    """The `equal` target is the logger's mirror image. `far`: a random logger, skilled targets."""
-    logger = (0.0, 0.0) if far else (0.1, 0.015)
+def _cartpole_policies(kind: Kind, far: bool) -> tuple[tuple[float, float], tuple[float, float]]:
+    """The skill and bias of the logger and of the target. An `equal` one is a mirror image."""
+    if far:
+        return (0.0, 0.0), ({"better": 0.95, "equal": 0.6, "worse": 0.35}[kind], 0.0)
     near = {"better": (0.17, 0.015), "equal": (0.1, -0.015), "worse": (0.0, 0.015)}
-    target = ({"better": 0.95, "equal": 0.6, "worse": 0.35}[kind], 0.0) if far else near[kind]
+    return (0.1, 0.015), near[kind]
+
+
+def cartpole_logs(
+    seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000, cut: int = 200
+) -> pa.Table:
+    """`far`: a random logger, and targets of three skills that are all far better."""
+    logger, target = _cartpole_policies(kind, far)
     columns = balance(lambda states: pushes(states, *logger), episodes, seed, cut)
     states = columns.pop("states").astype(np.float64)
     features = pa.StructArray.from_arrays(list(states.T), ["x", "speed", "angle", "spin"])
     columns["reward"] = np.ones(len(states))
     chances = pushes(states, *logger), pushes(states, *target)
-    logs = _two_actions(("left", "right"), features, columns, *chances)
-    return Trial(logs, _cartpole_value(target[0], abs(target[1])), _cartpole_value(*logger))
+    return _two_actions(("left", "right"), features, columns, *chances)
+
+
+def cartpole(seed: int, kind: Kind, *, far: bool = False, cut: int = 200) -> Trial:
+    usual, truth = (
+        _cartpole_value(skill, abs(bias)) for skill, bias in _cartpole_policies(kind, far)
+    )
+    return Trial(cartpole_logs(seed, kind, far=far, cut=cut), truth, usual)
 
 
 FAMILIES: dict[str, Callable[[int, Kind], Trial]] = {

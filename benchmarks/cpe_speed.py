@@ -1,6 +1,6 @@
 """How long the estimators, a whole `evaluate` and the choice of a checkpoint take.
 
-    python -m benchmarks.cpe_speed
+python -m benchmarks.cpe_speed
 """
 
 import subprocess
@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from benchmarks.cpe_accuracy import as_arrays
-from benchmarks.cpe_problems import cartpole, finite, notifications, pushes
+from benchmarks.cpe_problems import cartpole_logs, finite, notifications, pushes
 from reagent_lite.cpe import estimators
 from reagent_lite.cpe.intervals import bounds
 from reagent_lite.cpe.selection import score_policies
@@ -56,7 +56,7 @@ def whole_command() -> None:
     for name, logs in {
         "notification": notification,
         "notification, propensities estimated": unknown,
-        "CartPole": cartpole(0, "better", far=True, episodes=4500).logs,
+        "CartPole": cartpole_logs(0, "better", far=True, episodes=4500),
         "500 states, 25 actions": many,
     }.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +69,7 @@ def whole_command() -> None:
 
 
 def selection() -> None:
-    episodes, _, normalization = as_arrays(cartpole(0, "better", far=True, episodes=3600).logs)
+    episodes, _, normalization = as_arrays(cartpole_logs(0, "better", far=True, episodes=3600))
     rights = [pushes(episodes.states, skill) for skill in np.linspace(0.4, 0.95, 12)]
     policies = [np.column_stack([1 - right, right]).ravel() for right in rights]
     validation = np.arange(len(episodes)) % 8 == 0

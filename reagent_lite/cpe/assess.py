@@ -9,6 +9,7 @@ from reagent_lite.arrays import Bools, Floats
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe import diagnostics, estimators, outcomes
 from reagent_lite.cpe.outcomes import Estimates, Side, values_of
+from reagent_lite.cpe.predictions import Predictions
 from reagent_lite.cpe.problem import Policy, Problem, pose
 from reagent_lite.cpe.propensities import Propensities, find_propensities, weigh
 from reagent_lite.cpe.report import (
@@ -21,7 +22,7 @@ from reagent_lite.cpe.report import (
     Report,
     Shift,
 )
-from reagent_lite.cpe.value_model import Predictions, ValueModel, fit_values
+from reagent_lite.cpe.value_model import ValueModel, fit_values
 from reagent_lite.cpe.verdict import Evidence, Support, judge
 from reagent_lite.dataset.episodes import Episodes
 from reagent_lite.normalization import Normalization
@@ -103,7 +104,7 @@ def _fit(
     matrices = problem.policies + [problem.logger] * int(needs_logger)
     used = [*weights, None][: len(matrices)]
     model = fit_values(problem, matrices, used, settings.cpe, settings.seed)
-    predictions = [each if model.kind else None for each in model.predictions]
+    predictions: Sequence[Predictions | None] = model.predictions or [None] * len(matrices)
     names = ("policy", "baseline")
     sides = [
         Side(*each) for each in zip(names, problem.policies, weights, predictions, strict=False)
@@ -126,6 +127,8 @@ def _gather(
         )
         found = [outcomes.estimate_side(problem, side, signal) for side in sides]
         logged = estimators.logged(problem.steps, reward, values)
+        if of_logger:
+            logged += of_logger.tail_bias(None, signal)
         return Estimates(logged, found[0], found[1] if len(found) > 1 else None)
 
     gate, baseline = settings.gate, context.baseline_name or "logged"

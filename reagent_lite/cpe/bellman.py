@@ -25,7 +25,7 @@ class Chain:
     ) -> None:
         """`rows` are those to fit on. With a `horizon`, values depend on the steps that remain."""
         cell, states = cells[problem.chosen[rows]], policy.shape[0]
-        self.counts = np.bincount(cell)
+        self.cells, self.counts = cells, np.bincount(cell)
         size = len(self.counts)
         self.acts = csr_array((policy.data, cells[policy.indices], policy.indptr), (states, size))
         sums = [np.bincount(cell, signal) for signal in problem.signals[rows].T]
@@ -91,11 +91,15 @@ class Chain:
         # share, which fades as the others grow many, for sequels from all over the logs.
         others = np.bincount(cell[seen], minlength=size)[cell[unseen]]
         donors = after[seen]
-        strays = np.random.default_rng(0).choice(donors, len(unseen)) if len(donors) else rows[unseen]
+        strays = (
+            np.random.default_rng(0).choice(donors, len(unseen)) if len(donors) else rows[unseen]
+        )
         mass = np.concatenate([discount[seen], discount[unseen] / (1 + others)])
         source = np.concatenate([cell[seen], cell[unseen]])
         places = source, np.concatenate([donors, strays])
-        return csr_array((mass / np.bincount(source, mass)[source], places), (size, self.acts.shape[0]))
+        return csr_array(
+            (mass / np.bincount(source, mass)[source], places), (size, self.acts.shape[0])
+        )
 
     def _level(self, step: Ints) -> Ints:
         return ((self._horizon or 0) - step - self._fewest).clip(0, len(self._table) - 1)

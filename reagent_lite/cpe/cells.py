@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sklearn.tree import ExtraTreeRegressor
 
 from reagent_lite.arrays import Floats, Hashes, Ints
+from reagent_lite.cpe.guide import guide
 from reagent_lite.cpe.hashing import hash_rows, mix
 from reagent_lite.cpe.problem import Problem
 
@@ -34,11 +35,21 @@ class Cells:
             scaled = (step - step.mean()) / (step.std() or 1.0)
             self._features = np.column_stack([self._features, scaled.astype(np.float32)])
         self._pair = self._repeated_pairs(keys)
+        self.forget()
 
     @property
     def exact(self) -> bool:
         """Whether each distinct pair is a cell, so that there is only one partition."""
         return self._pair is not None
+
+    def learn(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> None:
+        """Give the trees that follow a network's predictions of these targets to split on."""
+        if not self.exact:
+            self._guide = guide(self._problem, self._features, rows, targets, rng)
+
+    def forget(self) -> None:
+        """Drop what was learnt, which may have come from the rows that are scored next."""
+        self._guide = np.zeros((len(self._problem.owner), 0), dtype=np.float32)
 
     def partition(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> Ints:
         """[C]: each candidate's cell, from 0. Trees split to predict the `targets` of `rows`."""
@@ -100,7 +111,8 @@ class Cells:
     def _inputs(self, candidates: Ints) -> NDArray[Any]:
         actions = self._problem.choices.candidates
         states = self._features.take(self._problem.owner[candidates], axis=0)
-        return states if actions.ndim == 1 else np.hstack([states, actions[candidates]])
+        described = [actions[candidates]] if actions.ndim > 1 else []
+        return np.hstack([states, *described, self._guide[candidates]])
 
 
 def _ridge(inputs: NDArray[Any], targets: Floats) -> NDArray[np.float32]:

@@ -156,10 +156,10 @@ def propensity_excess(problem: Problem, seed: int) -> float | None:
     return ratio.value - 1 if ratio.value > 1 and differs(problem, ratio, 1.0, 0.005) else None
 
 
-def share_past_cuts(problem: Problem, values: Values, weights: Weights | None, signal: int = 0) -> float:
+def share_past_cuts(problem: Problem, values: Values, weights: Weights | None) -> float:
     """The size of the tails, as a share of that of the tails and the logged returns together."""
     steps = problem.steps
     weight = weights.shares if weights else np.ones(len(steps.worth))
-    seen = np.abs(steps.total(weight * steps.worth * problem.signals[problem.rows, signal])).sum()
+    seen = np.abs(steps.total(weight * steps.worth * problem.signals[problem.rows, 0])).sum()
     past = np.abs((weight * steps.worth)[steps.last] * values.tail).sum()
     return float(past / (past + seen)) if past else 0.0

@@ -17,13 +17,21 @@ class Estimate:
     """[E]: how far each episode pulls the value, to first order."""
     unseen_variance: float = 0.0
     """What the sample hides when its heaviest weights happen to meet no surprise."""
+    shared_error: float = 0.0
+    """The standard deviation of an error that all estimates make together, with its sign here."""
 
     def __add__(self, other: "Estimate") -> "Estimate":
-        unseen = self.unseen_variance + other.unseen_variance
-        return Estimate(self.value + other.value, self.influence + other.influence, unseen)
+        return Estimate(
+            self.value + other.value,
+            self.influence + other.influence,
+            self.unseen_variance + other.unseen_variance,
+            self.shared_error + other.shared_error,
+        )
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return self + Estimate(-other.value, -other.influence, other.unseen_variance)
+        return self + Estimate(
+            -other.value, -other.influence, other.unseen_variance, -other.shared_error
+        )
 
 
 def mean(values: Floats) -> Estimate:
@@ -37,7 +45,8 @@ def standard_error(estimate: Estimate, units: Ints) -> float:
     pulls = np.bincount(units, estimate.influence)
     if len(pulls) < 2:
         return np.inf
-    return float(np.sqrt(pulls @ pulls * len(pulls) / (len(pulls) - 1) + estimate.unseen_variance))
+    sampling = pulls @ pulls * len(pulls) / (len(pulls) - 1)
+    return float(np.sqrt(sampling + estimate.unseen_variance + estimate.shared_error**2))
 
 
 def bounds(estimate: Estimate, units: Ints, level: float = 0.95) -> tuple[float, float]:

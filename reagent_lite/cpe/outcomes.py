@@ -7,12 +7,11 @@ import numpy as np
 
 from reagent_lite.arrays import Ints
 from reagent_lite.cpe import estimators
-from reagent_lite.cpe.diagnostics import share_past_cuts
 from reagent_lite.cpe.estimators import Values
 from reagent_lite.cpe.intervals import Estimate, bounds, standard_error
+from reagent_lite.cpe.predictions import Predictions
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import Baseline, Headline, Interval, Outcome
-from reagent_lite.cpe.value_model import Predictions
 from reagent_lite.cpe.weights import Weights
 
 NAMES = ("dm", "ips", "wips", "dr", "wdr", "magic")
@@ -79,10 +78,8 @@ def estimate_side(problem: Problem, side: Side, signal: int) -> dict[str, Estima
         found["dr"] = estimators.dr(weights, reward, values)
         found["wdr"] = estimators.wdr(weights, reward, values)
         found["magic"] = estimators.magic(weights, reward, values, problem.units)
-        # Past the cuts no weight corrects the model. It may be as wrong there as before them.
-        doubt = share_past_cuts(problem, values, weights, signal) * (found["wdr"] - found["dm"]).value
-        allowance = Estimate(0.0, np.zeros(len(problem.scored)), doubt * doubt)
-        found |= {name: each + allowance for name, each in found.items() if name != "dm"}
+        bias = side.predictions.tail_bias(weights, signal)
+        found |= {name: each + bias for name, each in found.items() if name != "dm"}
     return {name: each for name, each in found.items() if is_sound(each)}
 
 

@@ -4,6 +4,9 @@ An id alone does not identify an episode, since fresh logs often number theirs f
 does its content, since the common episodes of a small problem recur. So each episode is stored as
 64 bits: a hash of its id, how many of its first rows are vouched for, and a hash of their states
 and actions. Rewards may arrive late and episodes may grow, and neither changes these.
+
+With `one_step` the ids are mere places in the files. There, if rows hardly ever repeat, a row is
+stored by its content alone, and is found wherever it later stands.
 """
 
 import io
@@ -24,11 +27,16 @@ _CONTENT_BITS, _LENGTH_BITS = 14, 6
 _ID_SHIFT = np.uint64(_CONTENT_BITS + _LENGTH_BITS)
 _CONTENT = np.uint64(2**_CONTENT_BITS - 1)
 _LONGEST = 2**_LENGTH_BITS - 1
+_NONE = np.empty(0, dtype=np.uint64)
 
 
 def record_seen(catalog: Catalog, chosen: Bools) -> bytes:
     """The content of a bundle's list of seen episodes."""
-    records = [np.empty(0, dtype=np.uint64)]
+    if catalog.manifest.settings.get("one_step"):
+        distinct = _distinct(np.concatenate([*_whole_rows(catalog, chosen), _NONE]))
+        if len(distinct) >= 0.99 * chosen.sum():
+            return _stored(distinct)
+    records = [_NONE]
     for ids, offsets, rows in _blocks(catalog, chosen):
         lengths = np.diff(offsets).clip(max=_LONGEST)
         content = _content(rows, offsets[:-1], lengths)
@@ -62,15 +70,33 @@ def find_seen(catalog: Catalog, stored: bytes) -> tuple[Bools, int]:
         seen = same_content  # old episodes among fresh ones that reuse their ids
     else:
         seen = np.zeros_like(same_id)
+    if catalog.manifest.settings.get("one_step") and len(records):
+        blocks = _whole_rows(catalog, np.ones(len(catalog), dtype=bool))
+        seen = seen | np.concatenate(
+            [records.take(records.searchsorted(rows), mode="clip") == rows for rows in blocks]
+        )
+        return seen, 0
     return seen, matches - int(seen.sum())
 
 
-def _stored(records: Hashes) -> bytes:
+def _whole_rows(catalog: Catalog, chosen: Bools) -> Iterator[Hashes]:
+    """Records of content alone, told from the others by a length of 0."""
+    columns = ["state_features", "action", "action_probability", "timestamp", "decision_id"]
+    for table in catalog.stream(chosen, columns):
+        fields = [column.combine_chunks() for column in table.columns]
+        rows = pa.chunked_array([pa.StructArray.from_arrays(fields, table.column_names)])
+        yield mix(_hashes(rows)) & ~np.uint64(_LONGEST << _CONTENT_BITS)
+
+
+def _distinct(records: Hashes) -> Hashes:
+    """Sorted in place, since there may be tens of millions."""
     records.sort()
-    distinct = np.ones(len(records), dtype=bool)
-    distinct[1:] = records[1:] != records[:-1]
+    return records[np.append(True, records[1:] != records[:-1])[: len(records)]]
+
+
+def _stored(records: Hashes) -> bytes:
     file = io.BytesIO()
-    np.save(file, records[distinct].astype("<u8", copy=False), allow_pickle=False)
+    np.save(file, _distinct(records).astype("<u8", copy=False), allow_pickle=False)
     return file.getvalue()
 
 
@@ -100,6 +126,8 @@ def _hashes(column: Any) -> Hashes:
     if is_text(column.type):
         coded = pc.dictionary_encode(column.fill_null("")).combine_chunks()
         hashes = stable_hashes(coded.dictionary)[to_numpy(coded.indices, np.int64)]
+    elif pa.types.is_timestamp(column.type):
+        hashes = mix(to_numpy(column.cast(pa.int64()).fill_null(0), np.uint64))
     else:
         # Single precision, since the same logs may come again in another format.
         with np.errstate(over="ignore"):

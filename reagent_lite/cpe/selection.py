@@ -53,7 +53,7 @@ def score_policies(
     weighted = sum(each.effective_sample_size >= least for each in weights) == len(policies)
     used = weights if weighted else [None] * len(policies)
     model = fit_values(problem, problem.policies, used, settings.cpe, settings.seed)
-    if model.kind is None and not weighted:
+    if model.kind is None:
         return [Score(None, None)] * len(policies)
 
     scores = []

@@ -1,6 +1,6 @@
 """Cross-fitted value and reward models: fitted Q evaluation on cells, averaged over partitions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,54 +9,19 @@ import numpy as np
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.bellman import Chain
 from reagent_lite.cpe.cells import Cells
-from reagent_lite.cpe.estimators import Values, residuals, row_mean
-from reagent_lite.cpe.intervals import Estimate, mean
+from reagent_lite.cpe.predictions import Predictions
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.weights import Steps, Weights
 from reagent_lite.settings.evaluation import Cpe
 
+_DRAFTS = 3
 _TIME_EFFECT = 0.02  # the share of an outcome's variance from which the step is said to matter
-
-
-class Predictions:
-    """A model's view of one policy on the scored rows. The last axis is that of the signals.
-
-    The model's error in a value is estimated by its residuals on these rows, each counted by how
-    much more the policy visits its cell than the logs do (Kallus and Uehara 2020).
-    """
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        rows, signals = len(problem.rows), problem.signals.shape[1]
-        self.q, self.v = np.zeros((2, rows, signals))
-        self.tail = np.zeros((len(problem.scored), signals))
-        self.action_reward, self.policy_reward = np.zeros((2, rows))
-        self.visits_now, self.visits_from_start, self.visits_past_cuts = np.zeros((3, rows))
-        self.converged = True
-
-    def values(self, signal: int = 0) -> Values:
-        q, v, tail = (np.ascontiguousarray(x[:, signal]) for x in (self.q, self.v, self.tail))
-        return Values(q, v, tail, self._error(self.visits_past_cuts, signal))
-
-    def start_error(self, signal: int = 0) -> Estimate:
-        """What must be added to DM."""
-        return mean(self._error(self.visits_from_start, signal))
-
-    def reward_error(self) -> Estimate:
-        """What must be added to the mean of `policy_reward`."""
-        reward = self._problem.signals[self._problem.rows, 0]
-        return row_mean(self._problem.steps, self.visits_now * (reward - self.action_reward))
-
-    def _error(self, visits: Floats, signal: int) -> Floats:
-        steps, reward = self._problem.steps, self._problem.signals[self._problem.rows, signal]
-        q, v, tail = (x[:, signal] for x in (self.q, self.v, self.tail))
-        return steps.total(visits * residuals(steps, reward, Values(q, v, tail, 0 * tail)))
 
 
 @dataclass(frozen=True)
 class ValueModel:
     kind: str | None
-    """`table` or `trees`; None when there were no other units to fit on, and all is 0."""
+    """`table` or `trees`; None when there were no other units to fit on, and so no predictions."""
     uses_step: bool
     predictions: list[Predictions]
 
@@ -80,43 +45,58 @@ def fit_values(
 ) -> ValueModel:
     """Predictions for each policy. Its `weights` say which of the cuts it would reach."""
     rng = np.random.default_rng(seed)
-    predictions = [Predictions(problem) for _ in policies]
     folds = problem.folds(options.folds)
     if not folds:
-        return ValueModel(None, False, predictions)
+        return ValueModel(None, False, [])
     cells = Cells(problem, with_step=False)
     uses_step, horizon = _role_of_time(problem, cells, rng)
     if uses_step:
         cells = Cells(problem, with_step=True)
-    partitions = 1 if cells.exact else options.trees
+    predictions = [Predictions(problem, exact=cells.exact) for _ in policies]
     at_cuts = [_mass_at_cuts(problem, each) for each in weights]
     for places, fit_rows in folds:
         episodes = problem.scored[places]
         rows = problem.rows_of(episodes)
         row_places = np.searchsorted(problem.rows, rows)
         fold = _Fold(places, row_places, rows, problem.steps_of(episodes), fit_rows)
-        after, step = problem.episodes.next_state[fit_rows], problem.episodes.step[fit_rows]
-        futures = _logged_futures(problem)[fit_rows, None]
-        summed = np.zeros((len(fit_rows), len(policies)))
-        for number in range(partitions):
-            partition = cells.partition(fit_rows, _targets(problem, fit_rows, futures), rng)
-            for place, policy in enumerate(policies):
-                chain = Chain(problem, policy, partition, fit_rows, horizon)
-                _predict(
-                    problem,
-                    fold,
-                    chain,
-                    partition,
-                    at_cuts[place],
-                    predictions[place],
-                    1 / partitions,
-                )
-                if number + 1 < partitions:
-                    states = np.where(chain.knows(after), after, fit_rows)
-                    summed[:, place] += chain.expect(chain.acts, states, step + 1)[:, 0]
-            # The next tree splits where the values found so far differ.
-            futures = summed * problem.discount[fit_rows, None] / (number + 1)
+        count = 1 if cells.exact else options.trees
+        for place, chain in _chains(problem, policies, cells, fit_rows, horizon, count, rng):
+            _predict(problem, fold, chain, at_cuts[place], predictions[place], 1 / count)
     return ValueModel("table" if cells.exact else "trees", uses_step, predictions)
+
+
+def _chains(
+    problem: Problem,
+    policies: Sequence[Any],
+    cells: Cells,
+    rows: Ints,
+    horizon: int | None,
+    count: int,
+    rng: np.random.Generator,
+) -> Iterator[tuple[int, Chain]]:
+    """Each policy's chain on `count` partitions, each split where the values so far differ.
+
+    The first few go by logged returns, and are not kept. A cut makes a return small just as an
+    ending does, so their cells mix states that are about to fail with sound ones that come late.
+    """
+    after, step = problem.episodes.next_state[rows], problem.episodes.step[rows]
+    discount = problem.discount[rows, None]
+    drafts = 0 if cells.exact or not discount.any() else _DRAFTS
+    futures, summed = _logged_futures(problem)[rows, None], np.zeros((len(rows), len(policies)))
+    cells.forget()
+    for number in range(-drafts, count):
+        targets = _targets(problem, rows, futures)
+        if number == 0:
+            cells.learn(rows, targets, rng)
+        partition = cells.partition(rows, targets, rng)
+        for place, policy in enumerate(policies):
+            chain = Chain(problem, policy, partition, rows, horizon)
+            if number >= 0:
+                yield place, chain
+            if number + 1 < count:
+                states = np.where(chain.knows(after), after, rows)
+                summed[:, place] += chain.expect(chain.acts, states, step + 1)[:, 0]
+        futures = summed * discount
 
 
 def _mass_at_cuts(problem: Problem, weights: Weights | None) -> Floats:
@@ -130,14 +110,13 @@ def _predict(
     problem: Problem,
     fold: _Fold,
     chain: Chain,
-    partition: Ints,
     at_cuts: Floats,
     out: Predictions,
     share: float,
 ) -> None:
     """Add `share` of one chain's predictions for the fold to `out`."""
     rows, steps = fold.rows, fold.steps
-    cell = partition[problem.chosen[rows]]
+    cell = chain.cells[problem.chosen[rows]]
     q, v = chain.q(cell, steps.step), chain.expect(chain.acts, rows, steps.step)
 
     cut = np.flatnonzero(problem.cut[fold.places])

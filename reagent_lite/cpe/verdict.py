@@ -302,8 +302,8 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
     if evidence.model_only or not {"dm", "wips", "wdr"} <= set(found):
         return
     wdr = found["wdr"]
-    # If the model is as wrong past the cuts as before them, this gap moves WDR by its whole error.
-    tolerable = standard_error(wdr, problem.units) / max(evidence.past_cuts, 1e-12)
+    # If the model is as wrong past the cuts as before them, this gap moves WDR by half its error.
+    tolerable = standard_error(wdr, problem.units) / 2 / max(evidence.past_cuts, 1e-12)
     for name, margin, mend in (
         ("wips", 0.01 * abs(wdr.value), "Check action_probability, and log with more exploration."),
         ("dm", tolerable, "The model also fills in past the cuts: set cpe.horizon to avoid them."),
@@ -311,8 +311,8 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
         if differs(problem, found[name] - wdr, 0.0, margin):
             yield _blocking(
                 "estimators_disagree",
-                f"{name.upper()} ({found[name].value:.4g}) and WDR ({wdr.value:.4g}) differ by more "
-                f"than chance. {mend}",
+                f"{name.upper()} ({found[name].value:.4g}) and WDR ({wdr.value:.4g}) differ by "
+                f"more than chance. {mend}",
             )
 
 

@@ -149,6 +149,18 @@ def test_continuous_actions(tmp_path, density, noise):
         assert cause in {reason.code for reason in report.reasons}
 
 
+def test_a_deterministic_continuous_logger_holds_even_on_the_models_word(tmp_path):
+    x = np.random.default_rng(0).normal(size=400)
+    rows = [{"state_features": {"x": each}, "action": {"push": each}, "reward": each} for each in x]
+    inputs = schema(["x"], "continuous", action_features=[Feature(name="push", low=-2, high=2)])
+    policy = linear_bundle(tmp_path / "a", inputs, [[0.0]], 1.0, noise=0.1)
+    settings = {"one_step": True, "gate.allow_model_only": True}
+    report = evaluate(
+        pa.Table.from_pylist(rows), tmp_path / "out", policy=policy, settings=settings
+    )
+    assert "no_exploration" in codes(report)
+
+
 def test_metrics_and_guardrails(tmp_path):
     logs = logs_for(BETTER)
     reward = logs["reward"].to_numpy()
@@ -262,6 +274,15 @@ def test_seen_goes_by_id_but_only_where_the_content_bears_it_out():
         fresh.filter(fresh["mdp_id"].to_numpy() > 300),
     ]
     assert 300 <= found(pa.concat_tables(halves), stored)[0] < 320
+
+
+def test_one_step_rows_are_found_wherever_they_stand():
+    rows = [{"state_features": {"x": i / 7}, "action": "a", "reward": 0.0} for i in range(400)]
+    settings = {"one_step": True}
+    stored = seen_in(pa.Table.from_pylist(rows[:300]), settings)
+    with open_transitions(pa.Table.from_pylist(rows[::-1]), settings) as transitions:
+        seen, _ = find_seen(Catalog(transitions), stored)
+    assert seen.tolist() == [False] * 100 + [True] * 300
 
 
 def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, monkeypatch):

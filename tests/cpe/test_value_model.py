@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchmarks.cpe_accuracy import as_arrays
-from benchmarks.cpe_problems import cartpole, states_in, with_column
+from benchmarks.cpe_problems import cartpole_logs, states_in, with_column
 from reagent_lite.cpe.problem import pose
 from reagent_lite.cpe.selection import Score, choose, score_policies
 from reagent_lite.cpe.value_model import fit_values
@@ -157,10 +157,16 @@ def test_no_model_scores_the_units_that_it_was_fitted_on(noise):
 
 
 def test_trees_value_a_skilled_cartpole_policy_from_a_random_logger():
-    trial = cartpole(0, "better", far=True)
-    report = report_on(trial.logs, {"gamma": 0.99})
+    report = report_on(cartpole_logs(0, "better", far=True), {"gamma": 0.99})
     assert report.headline.estimator == "dm"
-    assert 0.85 * trial.truth < report.headline.value <= 100
+    assert 90 < report.headline.value <= 100  # it never falls, so the truth is 100
+
+
+def test_cut_rows_do_not_trap_the_model_in_a_loop():
+    """With small cells, all the rows of some cell either stay in it or are cut off."""
+    report = report_on(cartpole_logs(1, "equal", cut=35), {"gamma": 0.99})
+    assert report.logged.value == approx(23.65, abs=1)  # by 300,000 simulated episodes
+    assert report.verdict == "hold"
 
 
 def scores_of(mdp, logger, policies, episodes, gamma=GAMMA):
