@@ -10,18 +10,18 @@ FROM base AS pipeline
 RUN apt-get update \
     && apt-get install -y --no-install-recommends openjdk-17-jre-headless procps \
     && rm -rf /var/lib/apt/lists/*
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md constraints.txt ./
 COPY reagent_lite reagent_lite
 COPY workflows workflows
-RUN pip install ".[spark]"
+RUN pip install -c constraints.txt ".[spark]"
 USER 10001
 WORKDIR /data
 ENTRYPOINT ["reagent-lite"]
 CMD ["--help"]
 
 FROM base AS serve
-COPY requirements-serve.txt ./
-RUN pip install -r requirements-serve.txt
+COPY requirements-serve.txt constraints.txt ./
+RUN pip install -c constraints.txt -r requirements-serve.txt
 COPY pyproject.toml README.md ./
 COPY reagent_lite reagent_lite
 RUN pip install --no-deps .

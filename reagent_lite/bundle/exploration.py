@@ -30,7 +30,6 @@ def keep_familiar(q_values: Floats, imitation: Floats, offsets: Ints, threshold:
 
 def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Floats:
     """The chance of each candidate, ragged like `scores`. Tied best scores share equally."""
-    chances: Floats
     if exploration.temperature is not None:
         weights = np.exp((scores - _greatest(scores, offsets)) / exploration.temperature)
         chances = weights / _total(weights, offsets)
@@ -38,7 +37,7 @@ def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Fl
         epsilon = exploration.epsilon or 0.0
         best = (scores == _greatest(scores, offsets)).astype(np.float64)
         chances = best * ((1 - epsilon) / _total(best, offsets)) + epsilon / _count(offsets)
-    return chances
+    return np.asarray(chances)
 
 
 # For each candidate, a figure of its state. A lone state, as in most requests, gets a scalar: array
@@ -77,7 +76,7 @@ class SquashedNormal:
 
     def sample(self, rng: np.random.Generator) -> Floats:
         """One action a state, in the user's units."""
-        unit = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
+        unit: Floats = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
         return self.low + (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2 * (self.high - self.low)
 
     def log_density(self, actions: Floats) -> Floats:

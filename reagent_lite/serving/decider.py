@@ -15,7 +15,14 @@ from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.choices import Choices
 from reagent_lite.errors import ModelError
 from reagent_lite.serving.features import Encoder, Features, Oddity, as_text
-from reagent_lite.serving.messages import MAX_CANDIDATES, ActRequest, RequestError, shown
+from reagent_lite.serving.messages import (
+    MAX_CANDIDATES,
+    NO_TEXT,
+    ActRequest,
+    RequestError,
+    check_ids,
+    shown,
+)
 
 Decision = dict[str, Any]
 
@@ -52,6 +59,8 @@ class Decider:
 
     def prepare(self, request: ActRequest) -> Prepared:
         """Raises `RequestError` for a request that cannot be served."""
+        if request.mdp_id in NO_TEXT or request.unit_id in NO_TEXT:
+            check_ids(mdp_id=request.mdp_id, unit_id=request.unit_id)
         oddities: list[Oddity] = []
         try:
             state, features = self._states.encode(_as_map(request.state_features), oddities)

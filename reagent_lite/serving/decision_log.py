@@ -14,7 +14,14 @@ from reagent_lite.serving.decider import Decision, Prepared
 from reagent_lite.serving.features import Features
 from reagent_lite.serving.log_file import LogFile
 from reagent_lite.serving.log_types import FORMAT_VERSION, MAX_EXTRA_NAMES, Column, LogTypes
-from reagent_lite.serving.messages import MAX_NAME, MAX_NUMBER, Feedback, RequestError, shown
+from reagent_lite.serving.messages import (
+    MAX_NAME,
+    MAX_NUMBER,
+    Feedback,
+    RequestError,
+    check_ids,
+    shown,
+)
 from reagent_lite.serving.options import ServeOptions
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -115,6 +122,7 @@ class DecisionLog:
 
     def feedback_row(self, feedback: Feedback) -> FeedbackRow:
         """Raises `RequestError` for feedback that cannot be logged as it was sent."""
+        check_ids(decision_id=feedback.decision_id, feedback_id=feedback.feedback_id)
         if feedback.reward is None and not feedback.metrics:
             raise RequestError("reward", "is required unless metrics are given.")
         metrics: Features = {}

@@ -3,20 +3,29 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from reagent_lite.schema import Feature
-from reagent_lite.serving.messages import MAX_NUMBER, MAX_TEXT, RequestError, shown
+from reagent_lite.serving.messages import MAX_NUMBER, MAX_TEXT, NO_TEXT, RequestError, shown
 
 Features = dict[str, Any]
+Kind = Literal["number", "text"]
 Oddity = tuple[str, str, str]
 """Something served but worth counting: what it is, the request's field, the feature's name."""
 
 _MISSING = math.nan
 _EXACT = 2**53  # a float64 holds every integer up to here
+_CODE = re.compile("-?[0-9]+")
 _NO_RANGE = (0, math.inf, -math.inf)
+
+
+def kind_of(feature: Feature) -> Kind | None:
+    """None for a feature that never had a value in training, and so may turn out to be either."""
+    if feature.categories is not None:
+        return "text"
+    return None if feature.low is None and feature.high is None else "number"
 
 
 def as_text(value: object) -> str | None:
@@ -45,17 +54,23 @@ class Encoder:
                 _EXACT if feature.high is None else min(feature.high, _EXACT),
             )
             for place, feature in enumerate(features)
-            if feature.categories is None
+            if kind_of(feature) == "number"
         }
         self._codes = {
             (feature.name, category): (place, feature.code(category))
             for place, feature in enumerate(features)
             for category in feature.categories or ()
         }
+        self._no_category = {
+            (feature.name, text)
+            for feature in features
+            for text in NO_TEXT
+            if feature.categories is not None
+        }
         self._coded = {
             feature.name
             for feature in features
-            if any(re.fullmatch("-?[0-9]+", category) for category in feature.categories or ())
+            if not feature.categories or any(map(_CODE.fullmatch, feature.categories))
         }
         self._blank = [_MISSING] * len(features)
         self._missing = [("missing", field, feature.name) for feature in features]
@@ -83,13 +98,14 @@ class Encoder:
                 unknown += 1
                 oddities.append(self._unknown)
                 plain = _scalar(name, value)
-            elif value is None:
+            elif value is None or (kind is str and (name, value) in self._no_category):
                 nulls += 1
                 continue
             else:
                 place, feature = self._known[name]
                 rule = self._number if feature.categories is None else self._category
                 row[place], plain = rule(feature, value, oddities)
+                nulls += row[place] is _MISSING
             if plain is not value:
                 read = dict(sent) if read is sent else read
                 read[name] = plain
@@ -102,6 +118,9 @@ class Encoder:
 
     def _number(self, feature: Feature, value: object, oddities: list[Oddity]) -> tuple[float, Any]:
         number = _scalar(feature.name, value)
+        if kind_of(feature) is None:
+            oddities.append(self._unknown)
+            return _MISSING if isinstance(number, str) else number, number
         if isinstance(number, str):
             raise RequestError(feature.name, f"must be a number, not the text {shown(value)}.")
         low, high = feature.low, feature.high

@@ -15,13 +15,13 @@ import msgspec
 
 from reagent_lite.errors import InputError
 from reagent_lite.schema import ActionKind, Schema
+from reagent_lite.serving.features import Kind, kind_of
 from reagent_lite.serving.messages import MAX_NAME
 
 FORMAT_VERSION = 1
 TYPES_FILE = ".types"  # hidden, so that `LOG_DIR/*` names only logs
 MAX_EXTRA_NAMES = 500
 
-Kind = Literal["number", "text"]
 Column = Literal["state_features", "possible_actions", "metrics"]
 
 
@@ -57,8 +57,8 @@ class LogTypes:
             for column, features in zip(columns, groups, strict=True):
                 types = stored.types.setdefault(column, {})
                 for feature in features:
-                    kind: Kind = "number" if feature.categories is None else "text"
-                    if types.setdefault(feature.name, kind) != kind:
+                    kind = kind_of(feature)
+                    if kind and types.setdefault(feature.name, kind) != kind:
                         raise InputError(
                             f"{self._folder} logs the feature {feature.name!r} as "
                             f"{types[feature.name]}, and this bundle takes it as {kind}. {mend}"

@@ -21,6 +21,9 @@ MAX_TEXT = 4_096
 MAX_NUMBER = 1e38  # networks are float32, and sums of logged values must stay finite
 _MAX_SEQUENCE = 2**62 - 1  # so that the difference of two fits in 64 bits
 
+NO_TEXT = ("", "NaN")
+"""What the timeline reads as no value at all, in place of a category or an id."""
+
 Message = TypeVar("Message")
 
 
@@ -43,7 +46,8 @@ class RequestError(InputError):
 # Values are checked as they are encoded, where the feature's name and kind are known.
 _SCALAR = {"type": ["number", "boolean", "string", "null"]}
 _FEATURES = {"type": "object", "additionalProperties": _SCALAR}
-_Id = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)] | int
+_TextId = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+_Id = _TextId | int
 _Sequence = Annotated[int, Meta(ge=-_MAX_SEQUENCE, le=_MAX_SEQUENCE)]
 _Number = Annotated[float, Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
@@ -89,7 +93,7 @@ class BatchRequest(Struct, forbid_unknown_fields=True):
 class Feedback(Struct, forbid_unknown_fields=True):
     """What a decision earned: `reward`, `metrics` or both."""
 
-    decision_id: Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+    decision_id: _TextId
     reward: _Number | None = None
     metrics: Annotated[
         dict[str, Any] | None,
@@ -127,6 +131,12 @@ def convert(request: object) -> ActRequest:
         return msgspec.convert(request, ActRequest)
     except msgspec.ValidationError as error:
         raise _named(error, whole="") from None
+
+
+def check_ids(**ids: object) -> None:
+    for field, value in ids.items():
+        if value in NO_TEXT:
+            raise RequestError(field, f"is {value!r}, which a log cannot tell from no id at all.")
 
 
 def shown(value: object) -> str:

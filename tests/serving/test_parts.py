@@ -26,6 +26,11 @@ def log_file(folder, **options):
     )
 
 
+def service_of(bundle, log_dir):
+    options = ServeOptions(bundle, log_dir, False, 1, 999, 0, seed=None, token=None)
+    return Service(options, Metrics([new_block(shared=False)], 0))
+
+
 def test_a_file_is_closed_at_its_age_and_replaced_if_removed(tmp_path):
     aging = log_file(tmp_path / "aging", max_seconds=0)
     for _ in range(2):
@@ -86,11 +91,24 @@ def test_workers_agree_on_the_type_of_a_new_feature(tmp_path):
     assert first.admit("state_features", {"zip": "N1", "": 1, "a\0": 1}) == {"zip": "N1"}
     assert second.admit("state_features", {"zip": 10115, "ZIP": "x", "n": 1}) == {"n": 1}
     assert first.admit("state_features", {"n": "one", "zip": "N2"}) == {"zip": "N2"}
-    numeric = Schema(state_features=[Feature(name="zip")], action_kind="discrete")
+    numeric = Schema(state_features=[Feature(name="zip", low=0, high=1)], action_kind="discrete")
     with pytest.raises(InputError, match="'zip' as text"):
         LogTypes(tmp_path).admit_model(numeric)
     flood = {f"id{number}": 1 for number in range(2 * MAX_EXTRA_NAMES)}
     assert len(second.admit("state_features", flood)) == MAX_EXTRA_NAMES - 2
+
+
+def test_a_feature_that_training_saw_no_value_of_may_turn_out_to_be_text(tmp_path):
+    bundle = discrete_bundle(tmp_path / "bundle", state=[Feature(name="coupon")], bias=[0, 0, 1])
+    service = service_of(bundle, tmp_path)
+
+    async def send(*values):
+        for value in values:
+            await service.decisions.submit(ActRequest({"coupon": value}))
+
+    asyncio.run(send("SPRING", 5))
+    service.log.close()
+    assert [row["state_features"] for row in rows(tmp_path)] == [{"coupon": "SPRING"}, {}]
 
 
 def test_a_newer_log_folder_is_refused(tmp_path):
@@ -102,9 +120,7 @@ def test_a_newer_log_folder_is_refused(tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_requests_of_one_turn_share_an_inference_and_fail_alone(tmp_path):
     bundle = discrete_bundle(tmp_path / "bundle", weights=np.full((3, 3), 1e35))
-    memory = [new_block(shared=False)]
-    options = ServeOptions(bundle, tmp_path, False, 1, 999, 0, seed=None, token=None)
-    service = Service(options, Metrics(memory, 0))
+    service = service_of(bundle, tmp_path)
 
     async def together(*ages):
         waits = [service.decisions.submit(ActRequest({"age": age})) for age in ages]
