@@ -116,7 +116,7 @@ def coverage(families: Sequence[str], seeds: range, whole_commands: int) -> None
         slow = name.startswith(("notification", "CartPole"))
         results = found[name] = [
             run(FAMILIES[name](seed, KINDS[seed % 3]), whole_command=number < whole_commands)
-            for number, seed in enumerate(seeds[: len(seeds) // (3 if slow else 1)])
+            for number, seed in enumerate(seeds[: len(seeds) // (5 if slow else 1)])
         ]
         sound = [each for each in results if each.passes]
         headlines = [(each.report.headline, each.truth) for each in sound]
@@ -183,8 +183,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["coverage", "null", "power"])
     parser.add_argument("--family", action="append", choices=list(FAMILIES))
-    parser.add_argument("--trials", type=int, default=150, help="of each family")
-    parser.add_argument("--whole", type=int, default=6, help="of those, through `evaluate`")
+    parser.add_argument("--trials", type=int, default=120, help="of each finite family")
+    parser.add_argument("--whole", type=int, default=5, help="of those, through `evaluate`")
     parser.add_argument("--seed", type=int, default=0, help="that of the first trial")
     options = parser.parse_args()
     messages.quiet = True

@@ -121,10 +121,8 @@ def _gather(
     context: Context,
 ) -> Evidence:
     def estimate(signal: int) -> Estimates:
-        reward, values = (
-            problem.signals[problem.rows, signal],
-            values_of(problem, of_logger, signal),
-        )
+        reward = problem.signals[problem.rows, signal]
+        values = values_of(problem, of_logger, signal)
         found = [outcomes.estimate_side(problem, side, signal) for side in sides]
         logged = estimators.logged(problem.steps, reward, values)
         if of_logger:

@@ -36,7 +36,7 @@ class WeightSummary:
 def summarize_weights(weights: Weights) -> WeightSummary:
     shares = np.sort(weights.final_shares)
     positive = shares[shares > 0]
-    sizes = np.log10(positive * len(shares)).clip(-6)
+    sizes = np.log10(positive * len(shares)).clip(-4)
     low, high = min(sizes.min(initial=0), -1), max(sizes.max(initial=0), 1)
     counts, edges = np.histogram(sizes, 25, (low, high))
     return WeightSummary(

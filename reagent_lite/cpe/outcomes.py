@@ -62,10 +62,8 @@ def values_of(problem: Problem, predictions: Predictions | None, signal: int = 0
 
 
 def estimate_side(problem: Problem, side: Side, signal: int) -> dict[str, Estimate]:
-    reward, values = (
-        problem.signals[problem.rows, signal],
-        values_of(problem, side.predictions, signal),
-    )
+    reward = problem.signals[problem.rows, signal]
+    values = values_of(problem, side.predictions, signal)
     weights, found = side.weights, {}
     if side.predictions:
         direct = estimators.dm(problem.steps, values)

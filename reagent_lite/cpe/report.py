@@ -224,7 +224,8 @@ def print_report(report: Report) -> None:
         leads = report.headline is not None and report.headline.estimator == name
         remarks = filter(None, ["headline" if leads else None, report.caveats.get(name)])
         add(name, interval, "; ".join(remarks), "bold" if leads else "")
-    add("lift", report.lift, style="bold")
+    caveat = report.caveats.get(report.headline.estimator, "") if report.headline else ""
+    add("lift", report.lift, caveat, "bold")
     source = report.diagnostics.propensities
     about = "no propensities" if source == "none" else f"{source} propensities"
     results.print(f"Return of {report.episodes:,} episodes, gamma {report.gamma:g}, {about}")

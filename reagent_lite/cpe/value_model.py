@@ -14,7 +14,7 @@ from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.weights import Steps, Weights
 from reagent_lite.settings.evaluation import Cpe
 
-_DRAFTS = 3
+_DRAFTS = 3  # partitions that only give the later ones their first values to split on
 _TIME_EFFECT = 0.02  # the share of an outcome's variance from which the step is said to matter
 
 

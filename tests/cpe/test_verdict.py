@@ -87,7 +87,7 @@ def test_propensities_that_are_all_too_large():
 
 
 def test_a_wrong_model_is_corrected_by_the_weights_but_not_past_a_cut():
-    endless = replace(MDP, endings=np.zeros((6, 3)))
+    endless = replace(MDP, endings=np.zeros((6, 3)), rewards=MDP.rewards + 3)
 
     def blind(logs):
         return with_column(
@@ -100,6 +100,8 @@ def test_a_wrong_model_is_corrected_by_the_weights_but_not_past_a_cut():
         blind(logs_for(BETTER, mdp=endless, episodes=5000, max_steps=8)), {"gamma": 0.8}
     )
     assert "estimators_disagree" in codes(cut)
+    # The interval allows for what the model gets wrong just before the cuts.
+    assert cut.headline.value + 0.1 < endless.value(BETTER, 0.8) < cut.headline.high
 
 
 @pytest.mark.parametrize("logged", [np.nan, 1.0])
