@@ -76,8 +76,9 @@ class SquashedNormal:
 
     def sample(self, rng: np.random.Generator) -> Floats:
         """One action a state, in the user's units."""
-        unit: Floats = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
-        return self.low + (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2 * (self.high - self.low)
+        unit = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
+        share = (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2
+        return np.asarray(self.low + share * (self.high - self.low))
 
     def log_density(self, actions: Floats) -> Floats:
         """[states]: the log density of one action a state, in the user's units."""
