@@ -9,7 +9,7 @@ SELECT *,
        row_number() OVER episode AS sequence_number_ordinal,
        lead(state_features) OVER episode AS next_state_features,
        lead(action) OVER episode AS next_action,
-       lead(sequence_number) OVER episode - sequence_number AS time_diff,
+       (lead(sequence_number) OVER episode) - sequence_number AS time_diff,
        lead(sequence_number) OVER episode IS NULL AS terminal
 FROM logs
 WINDOW episode AS (PARTITION BY mdp_id ORDER BY sequence_number)

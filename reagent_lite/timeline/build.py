@@ -13,7 +13,7 @@ from reagent_lite.output import PathLike
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import problems, sources, summary
 from reagent_lite.timeline.conform import Conformed, conform
-from reagent_lite.timeline.engine import Engine
+from reagent_lite.timeline.engine import Engine, WrongGuess
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.feedback import conform_feedback
 from reagent_lite.timeline.files import LogFile
@@ -41,9 +41,14 @@ def build_timeline(
 ) -> Manifest:
     """Turn logs, and any late feedback, into a folder of transitions."""
     settings = load_settings(settings)
+    # A stream can be read only once.
+    logs, feedback = (to_arrow(each) if _is_table(each) else each for each in (logs, feedback))
     runner = _engine(engine, settings)
     with runner.writing(os.fspath(output)):
-        manifest = _build(runner, logs, feedback, settings)
+        try:
+            manifest = _build(runner, logs, feedback, settings)
+        except WrongGuess:
+            manifest = _build(runner, logs, feedback, settings)
         runner.write_text(FILE_NAME, manifest.model_dump_json(indent=2))
     summary.show(manifest)
     return manifest
@@ -162,6 +167,10 @@ def _inputs(
     return decisions, late_members
 
 
+def _is_table(source: object) -> bool:
+    return hasattr(source, "__arrow_c_stream__")
+
+
 def _paths(source: LogSource) -> list[str]:
     paths: Any = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
@@ -175,8 +184,8 @@ def _find(
     engine: Engine, source: LogSource, table_label: str, skipped: list[str]
 ) -> tuple[dict[str, LogFile], list[Member]]:
     """The files by path, so that none is read twice, and the catalog tables."""
-    if hasattr(source, "__arrow_c_stream__"):
-        file = replace(engine.hold(to_arrow(source)), label=table_label)
+    if _is_table(source):
+        file = replace(engine.hold(source), label=table_label)
         return {file.path: file}, []
     files, tables = {}, []
     for pattern in _paths(source):
@@ -191,7 +200,7 @@ def _find(
 
 
 def _no_rows(logs: LogSource, *notes: str) -> InputError:
-    where = "The table" if hasattr(logs, "__arrow_c_stream__") else ", ".join(_paths(logs))
+    where = "The table" if _is_table(logs) else ", ".join(_paths(logs))
     mend = "Logs are Parquet, JSON Lines or CSV files with one row a decision."
     return InputError(
         " ".join([f"{where or 'The list of logs'} is empty: no rows of decisions.", mend, *notes])

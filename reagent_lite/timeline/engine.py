@@ -18,6 +18,10 @@ SET_ASIDE_FILE = "_set_aside.parquet"
 Row = tuple[Any, ...]
 
 
+class WrongGuess(Exception):
+    """The engine took a short cut that the data did not allow. Run again, it will not."""
+
+
 @dataclass(frozen=True)
 class Step:
     view: str

@@ -144,7 +144,9 @@ class Plan:
         if texts > numbers + decorated + words or (count(seen, "zero_led") and not fractions):
             return "text"
         if not count(bare, *_NUMBERS) and not self._quotes_numbers():
-            if (texts and not fractions) or all(each.part.source.first.file.service for each in seen):
+            if (texts and not fractions) or all(
+                each.part.source.first.file.service for each in seen
+            ):
                 return "text"
             read, other = ("number", "text") if fractions else ("text", "number")
             self.warnings.append(
@@ -179,8 +181,12 @@ class Plan:
         fractions = sum(
             each.count
             for each in seen
-            if (each.look in ("decimal", "dotted")
-            and not (each.look == "dotted" and self._marks.get(_convention(each.part)) == "comma"))
+            if (
+                each.look in ("decimal", "dotted")
+                and not (
+                    each.look == "dotted" and self._marks.get(_convention(each.part)) == "comma"
+                )
+            )
             or (each.look == "comma" and each.example.rstrip("0")[-1] != ",")
         )
         return self._sequence_has_dates() or fractions > count(seen, *_NUMBERS) / 3

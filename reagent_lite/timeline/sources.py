@@ -46,6 +46,8 @@ class Member:
     schema: pa.Schema | None = None
     encoding: str = "utf-8"
     header: text.Header | None = None
+    entries_a_row: dict[str, float] = field(default_factory=dict)
+    """For Parquet, the mean size of each map."""
 
     def text_tables(self) -> Iterator[pa.Table]:
         """The rows of a text file, a block at a time, before any value is interpreted."""
@@ -95,9 +97,10 @@ def _look(file: LogFile, size: int, known: set[str], settings: Settings) -> Memb
     with file.reading() as stream:
         if stream.read(4) == b"PAR1" or file.path.lower().endswith(".parquet"):
             footer = pq.ParquetFile(stream)
-            schema = footer.schema_arrow
-            has_rows = footer.metadata.num_rows > 0
-            return Member(file, "parquet", tuple(schema.names), schema) if has_rows else None
+            if not footer.metadata.num_rows:
+                return None
+            schema, entries = footer.schema_arrow, _entries_a_row(footer.metadata)
+            return Member(file, "parquet", tuple(schema.names), schema, entries_a_row=entries)
         stream.seek(0)
         head = decompressed(stream).read(2**12 if file.service else size)
     encoding = "utf-8" if file.service else settings.logs.encoding or text.detect_encoding(head)
@@ -122,6 +125,21 @@ def _look(file: LogFile, size: int, known: set[str], settings: Settings) -> Memb
     block = next(text.blocks(file, encoding))
     header = text.find_header(block, lambda name: loose(name) in known, settings.logs.delimiter)
     return header and Member(file, "csv", header.names, encoding=encoding, header=header)
+
+
+def map_keys(footer: pq.FileMetaData) -> dict[int, str]:
+    """The place and the path of each Parquet column that holds the keys of a map."""
+    paths = (footer.schema.column(index).path for index in range(footer.num_columns))
+    ends = (".key_value.key", ".entries.key", ".map.key")
+    return {index: path for index, path in enumerate(paths) if path.endswith(ends)}
+
+
+def _entries_a_row(footer: pq.FileMetaData) -> dict[str, float]:
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    return {
+        path.rsplit(".", 2)[0]: sum(g.column(index).num_values for g in groups) / footer.num_rows
+        for index, path in map_keys(footer).items()
+    }
 
 
 def group(logs: Sequence[Member], feedback: Sequence[Member], settings: Settings) -> list[Source]:

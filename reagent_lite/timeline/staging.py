@@ -19,6 +19,7 @@ from reagent_lite.timeline.sql import Dialect, case, select
 
 LIST_ROLES = ("possible_actions", "possible_next_actions", "action_probabilities")
 ACTION_ROLES = ("action", "next_action")
+_PYTHON = r"""^[\[{]{1,2}'[^"]*\z"""
 _TOKENS = pa.map_(pa.string(), pa.string())
 
 Form = Literal["cell", "map", "field", "list", "maps", "broken", "extra"]
@@ -227,5 +228,5 @@ def _from_python(value: str, sql: Dialect) -> str:
     mended = f"replace({value}, chr(39), chr(34))"
     for python, json in {"True": "true", "False": "false", "None|nan": "null"}.items():
         mended = sql.replace(mended, f'(": )(?:{python})([,}}])', f"$1{json}$2")
-    is_python = f"contains(substr({value}, 1, 3), chr(39)) AND NOT contains({value}, chr(34))"
+    is_python = f"contains({value}, chr(39)) AND {sql.matches(value, _PYTHON)}"
     return case((is_python, mended), otherwise=f"ltrim({value})")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from reagent_lite.timeline.manifest import Counts, Manifest, TableSchema, timeli
 from reagent_lite.timeline.plan import Plan
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MAX_SUMMARY_ROWS = 30 * MAX_ACTIONS
 _CONTINUOUS = "If the action is an amount, give it as a list: columns.action=[NAME]."
 _WORDS = {
     "final_state": "only carry a final state",
@@ -110,20 +112,23 @@ def _actions_and_lengths(
     """The names of the actions, and how many episodes there are of each length."""
     sql, discrete = engine.sql, plan.action_kind == "discrete"
     length = "CASE WHEN terminal OR truncated THEN sequence_number_ordinal END"
-    queries = [f"SELECT NULL AS name, {length} AS length, count(*) FROM written GROUP BY 1, 2"]
-    if discrete:
-        queries.append("SELECT DISTINCT action, NULL, 0 FROM written")
-        if plan.has("possible_actions"):
-            for column in ("possible_actions", "possible_next_actions"):
-                only_last = " WHERE terminal OR truncated" * (column != "possible_actions")
-                offered = f"SELECT {sql.explode(column)} AS name FROM written{only_last}"
-                queries.append(f"SELECT DISTINCT name, NULL, 0 FROM ({offered})")
-    limit = f" ORDER BY 3 DESC LIMIT {4 * MAX_ACTIONS}"
-    rows = engine.query_output(files, " UNION ALL ".join(queries) + limit)
+    name = "action" if discrete else "CAST(NULL AS STRING)"
+    query = f"SELECT {name}, {length}, count(*) FROM written GROUP BY 1, 2"
+    if discrete and plan.has("possible_actions"):
+        after = "CASE WHEN terminal OR truncated THEN possible_next_actions END"
+        lists = f"SELECT DISTINCT possible_actions AS here, {after} AS there FROM written"
+        both = f"SELECT {sql.explode(sql.array(['here', 'there']))} AS offers FROM ({lists})"
+        offered = f"SELECT {sql.explode('offers')} AS name FROM ({both})"
+        query += f" UNION ALL SELECT DISTINCT name, NULL, 0 FROM ({offered})"
+    rows = engine.query_output(files, f"{query} LIMIT {_MAX_SUMMARY_ROWS}")
     actions = sorted({name for name, _, _ in rows if name is not None})
-    if len(actions) > MAX_ACTIONS:
+    if len(actions) > MAX_ACTIONS or len(rows) == _MAX_SUMMARY_ROWS:
         raise InputError(f"There are more than the limit of {MAX_ACTIONS:,} actions. {_CONTINUOUS}")
-    return actions, {length: count for _, length, count in rows if length is not None}
+    lengths: Counter[int] = Counter()
+    for _, steps, count in rows:
+        if steps is not None:
+            lengths[steps] += count
+    return actions, lengths
 
 
 def _warnings(

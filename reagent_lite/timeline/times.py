@@ -16,7 +16,7 @@ _ISO = r"^\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,9})?(Z|[-+]\d\d:\
 _COMPACT = r"^((?:19|20)\d\d)([01]\d)([0-3]\d)(?:T?(\d\d)(\d\d)(\d\d)Z?)?\z"
 _CLOCK = (
     r"(?:(?:T|,? +)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9}))?)? *([AP]M)?"
-    r" *(?:Z|UTC|GMT)?(?:([-+]\d\d):?(\d\d)?)?)?\z"
+    r" *(?:Z|UTC|GMT)?([-+]\d\d(?::?\d\d)?)?)?\z"
 )
 _WEEKDAY = r"^(?:(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? )?"
 _MONTHS = "JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC"
@@ -96,8 +96,8 @@ class Times:
     def _spelled(self, value: str, pattern: str, groups: tuple[int, int, int]) -> str:
         sql = self.cells.sql
         year, month, day = (sql.extract(value, pattern, group) for group in groups)
-        hour, minute, second, fraction, half, zone, zone_minutes = (
-            sql.extract(value, pattern, group) for group in range(4, 11)
+        hour, minute, second, fraction, half, zone = (
+            sql.extract(value, pattern, group) for group in range(4, 10)
         )
         if "JAN" in pattern:
             month = f"CAST(CAST((instr('{_MONTHS}', {month}) + 3) / 4 AS INT) AS STRING)"
@@ -109,6 +109,6 @@ class Times:
         century = case((f"length({year}) = 4", "''"), (f"{year} < '70'", "'20'"), otherwise="'19'")
         parts = [century, year, "'-'", month, "'-'", day, "' '", f"CAST({hours} AS STRING)"]
         parts += ["':'", f"lpad({minute}, 2, '0')", "':'", f"lpad({second}, 2, '0')"]
-        parts += ["'.'", f"rpad({fraction}, 6, '0')", f"coalesce(nullif({zone}, ''), '+00')"]
-        parts += ["':'", f"lpad({zone_minutes}, 2, '0')"]
+        offset = f"rpad(coalesce(nullif(replace({zone}, ':', ''), ''), '+'), 5, '0')"
+        parts += ["'.'", f"rpad({fraction}, 6, '0')", offset]
         return sql.iso_micros(f"({' || '.join(parts)})")

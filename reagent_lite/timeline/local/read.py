@@ -17,7 +17,7 @@ from reagent_lite.timeline.cells import Kind
 from reagent_lite.timeline.layout import resolve
 from reagent_lite.timeline.limits import MAX_FEATURES
 from reagent_lite.timeline.local.spread import items, key_count, spread, whole, with_items
-from reagent_lite.timeline.sources import Member, Source
+from reagent_lite.timeline.sources import Member, Source, map_keys
 from reagent_lite.timeline.sql import Dialect, select
 from reagent_lite.timeline.staging import Column, Key, check_width, standard_type, unpack
 from reagent_lite.timeline.tables import strings_of
@@ -71,13 +71,11 @@ def _text_blocks(
 def _row_groups(number: int, member: Member) -> Iterator[tuple[Callable[[], Iterable[Piece]], int]]:
     with member.file.reading() as stream:
         footer = pq.read_metadata(stream)
-    paths = [footer.schema.column(index).path for index in range(footer.num_columns)]
     # As a dictionary, a map's keys cost a small integer each and not a string.
-    keys = [path for path in paths if path.endswith((".key_value.key", ".entries.key"))]
     keys = [
         path
-        for path in keys
-        if footer.schema.column(paths.index(path)).physical_type == "BYTE_ARRAY"
+        for index, path in map_keys(footer).items()
+        if footer.schema.column(index).physical_type == "BYTE_ARRAY"
     ]
 
     def read(index: int, before: int) -> Iterator[Piece]:

@@ -1,4 +1,4 @@
-"""The Spark engine: one shuffle by episode, with the counts gathered while the output is written."""
+"""The Spark engine: one shuffle by episode, with the counts gathered on the way out."""
 
 import io
 import itertools
@@ -23,10 +23,19 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Output, Program, Row
+from reagent_lite.timeline.engine import (
+    ROW_GROUP_ROWS,
+    SET_ASIDE_FILE,
+    Output,
+    Program,
+    Row,
+    WrongGuess,
+)
 from reagent_lite.timeline.files import LogFile, find_local, is_uri
+from reagent_lite.timeline.problems import SEPARATOR
 from reagent_lite.timeline.sources import Member, Source
 from reagent_lite.timeline.spark.read import Scan
+from reagent_lite.timeline.spark.spread import forget_view
 from reagent_lite.timeline.spark.storage import Storage
 from reagent_lite.timeline.sql import SparkDialect
 from reagent_lite.timeline.staging import Part
@@ -36,6 +45,7 @@ _EMPTY_RULES = (
     "org.apache.spark.sql.execution.adaptive.AQEPropagateEmptyRelation,"
     "org.apache.spark.sql.catalyst.optimizer.PropagateEmptyRelation"
 )
+_UNFORESEEN = f"count_if(startswith(_problem, 'unreadable{SEPARATOR}parquet'))"
 # What the SQL relies on, whatever the cluster's defaults are.
 _OPTIONS = {
     "spark.sql.session.timeZone": "UTC",
@@ -45,6 +55,7 @@ _OPTIONS = {
     "spark.sql.files.ignoreCorruptFiles": "false",
     "spark.sql.files.ignoreMissingFiles": "false",
     "spark.sql.files.maxRecordsPerFile": "0",  # it would cut episodes in two
+    "spark.sql.codegen.hugeMethodLimit": "8000",  # the JVM never compiles a longer method
     "spark.sql.legacy.parquet.nanosAsLong": "true",
     "spark.sql.legacy.allowHashOnMapType": "true",
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
@@ -63,6 +74,8 @@ class SparkEngine:
         self._persisted: list[DataFrame] = []
         self._views: list[str] = []
         self._renamed: dict[str, str] = {}
+        # These settings are checked against the features before a guess could be.
+        self._guessing = not settings.logs.feature_types
 
     @contextmanager
     def writing(self, output: str) -> Iterator[None]:
@@ -88,7 +101,7 @@ class SparkEngine:
         for rows in self._persisted:
             rows.unpersist()
         for view in self._views:
-            self._spark.catalog.dropTempView(view)
+            forget_view(self._spark, view)
 
     def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | Member | None:
         found = None if is_uri(pattern) else find_local(pattern, skipped)
@@ -126,7 +139,9 @@ class SparkEngine:
         for scan in scans:
             if any(scan.sizes().values()):
                 self._views.append(f"reagent_lite_{secrets.token_hex(6)}")
-                parts.append(scan.stage(self._views[-1], starts, self._settings))
+                parts.append(
+                    scan.stage(self._views[-1], starts, self._settings, guessing=self._guessing)
+                )
         return parts, sizes
 
     def query(self, part: Part, sql: str) -> list[Row]:
@@ -148,6 +163,7 @@ class SparkEngine:
             totals = [expr(sql).alias(name) for name, sql in step.tallies.items()]
             if totals and step.on_the_way:
                 observations.append(Observation())
+                totals += [expr(_UNFORESEEN).alias("unforeseen")] * (len(observations) == 1)
                 frames[step.view] = rows.observe(observations[-1], *totals)
             elif totals:
                 tallies |= rows.agg(*totals).collect()[0].asDict()
@@ -155,6 +171,11 @@ class SparkEngine:
         self._write(_selected(frames[last], program.transitions), self._folder)
         for observation in observations:
             tallies |= observation.get
+        if tallies.pop("unforeseen"):
+            self._guessing = False
+            for name in self._parts(self._folder):
+                self._storage.delete(f"{self._folder}/{name}")
+            raise WrongGuess
         if program.set_aside and tallies["bad"]:
             rows = _selected(unobserved[last], program.set_aside).repartition(1)
             folder = f"{self._scratch}/set_aside"
@@ -165,22 +186,26 @@ class SparkEngine:
 
     def _over(self, frames: dict[str, DataFrame], sql: str) -> DataFrame:
         """Run SQL that names the frames, without touching views of the user's that share a name."""
-        tag = secrets.token_hex(6)
-        for name, rows in frames.items():
-            self._views.append(f"reagent_lite_{name}_{tag}")
-            rows.createTempView(self._views[-1])
-        names = ", ".join(
-            f"{name} AS (SELECT * FROM reagent_lite_{name}_{tag})"
-            for name in frames
-            if re.search(rf"\b{name}\b", sql)
-        )
-        return self._spark.sql(f"WITH {names} {sql}")
+
+        def view_of(match: re.Match[str]) -> str:
+            self._views.append(f"reagent_lite_{secrets.token_hex(6)}")
+            frames[match[2]].createTempView(self._views[-1])
+            return f"{match[1]} {self._views[-1]} AS {match[2]}"
+
+        return self._spark.sql(re.sub(rf"\b(FROM|JOIN) ({'|'.join(frames)})\b", view_of, sql))
 
     def _write(self, rows: DataFrame, folder: str) -> None:
         options = {
             "parquet.block.row.count.limit": str(ROW_GROUP_ROWS),
             "mapreduce.fileoutputcommitter.marksuccessfuljobs": "false",
+            # Dictionaries and statistics of measured numbers cost much time and save little.
+            "parquet.enable.dictionary": "false",
+            "parquet.column.statistics.enabled": "false",
+            "parquet.size.statistics.enabled": "false",
         }
+        for name in ("mdp_id", "action", "next_action", "ds", "model_version"):
+            options[f"parquet.enable.dictionary#{name}"] = "true"
+            options[f"parquet.column.statistics.enabled#{name}"] = "true"
         rows.write.mode("append").options(**options).parquet(folder)
 
     def _parts(self, folder: str) -> list[str]:

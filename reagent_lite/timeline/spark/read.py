@@ -19,9 +19,19 @@ from reagent_lite.timeline.files import compression, is_hidden, is_uri
 from reagent_lite.timeline.layout import Layout, resolve
 from reagent_lite.timeline.limits import MAX_FEATURES, MAX_LINE_BYTES
 from reagent_lite.timeline.sources import Member, Source
-from reagent_lite.timeline.spark.spread import distinct_keys, spread, with_sql
+from reagent_lite.timeline.spark.blocks import Block, placed
+from reagent_lite.timeline.spark.guess import guesses
+from reagent_lite.timeline.spark.spread import Places, distinct_keys, spread, with_sql
 from reagent_lite.timeline.sql import SparkDialect, case, join_all, null, select
-from reagent_lite.timeline.staging import LIST_ROLES, Column, Part, standard_type, unpack
+from reagent_lite.timeline.staging import (
+    ACTION_ROLES,
+    LIST_ROLES,
+    Column,
+    Key,
+    Part,
+    standard_type,
+    unpack,
+)
 from reagent_lite.timeline.tables import strings_of
 
 SQL = SparkDialect()
@@ -33,11 +43,7 @@ _MARKS = ("_file", "_row", "_position", "_malformed")
 
 @dataclass
 class Scan:
-    """The rows of a source, each with the `_path` and `_block` it came from and an `_id`.
-
-    Spark does not number the lines of a file. But ids are consecutive within a block, so the
-    count of each block's rows is enough to give every row its place.
-    """
+    """The rows of a source, each with the `_path` and `_block` it came from and an `_id`."""
 
     spark: SparkSession
     source: Source
@@ -61,20 +67,20 @@ class Scan:
         if first.format == "catalog":  # a view need not give its rows in one order twice
             self.rows = self._persist(self.rows)
         counted = "SELECT _path, _block, min(_id), count(*) FROM {rows} GROUP BY 1, 2"
-        self._blocks = sorted(
-            (self._numbers[_plain_path(unquote(path))], block, path, first_id, count)
-            for path, block, first_id, count in with_sql(self.rows, counted).collect()
-        )
+        self._blocks = [
+            Block(self._numbers[_plain_path(unquote(path))], *rest)
+            for path, *rest in with_sql(self.rows, counted).collect()
+        ]
 
     def sizes(self) -> dict[int, int]:
         sizes = dict.fromkeys(self.source.members, 0)
-        for number, *_, count in self._blocks:
-            sizes[number] += count
+        for block in self._blocks:
+            sizes[block.file] += block.rows
         return sizes
 
-    def stage(self, view: str, starts: list[int], settings: Settings) -> Part:
+    def stage(self, view: str, starts: list[int], settings: Settings, *, guessing: bool) -> Part:
         source, first = self.source, self.source.first
-        rows = self._placed(starts)
+        rows = placed(self.rows, self._blocks, source, starts)
         if first.format == "json":
             rows, raw = self._json_columns(rows, settings)
         elif first.schema is None:
@@ -89,19 +95,31 @@ class Scan:
         names = list(raw)
         for index, name in enumerate(first.file.partitions):
             raw.setdefault(name, Column(f"_partition{index}", pa.string(), "cell"))
-        unpacked = unpack(resolve(list(raw), source.roles, settings), raw, SQL, first.file.label)
+        layout = resolve(list(raw), source.roles, settings)
+        unpacked = unpack(layout, raw, SQL, first.file.label)
         aliases = {f"u{n}": column.sql for n, column in enumerate(unpacked.columns.values())}
-        rows = with_sql(rows, unpacked.select(aliases | {name: name for name in _MARKS}, "{rows}"))
-        if first.schema is None or any(
-            key.form == "broken" and "action" not in key.role for key in unpacked.columns
-        ):
+        marks = {name: name for name in _MARKS}
+        known: dict[Key, Places] = {}
+        wrong = []
+        for keys, differs in guesses(source, layout, raw) if guessing else ():
+            known |= keys
+            wrong.append((differs, "''"))
+        # Nothing else makes a row of Parquet malformed, so that marks a wrong guess.
+        marks["_malformed"] = case(*wrong, otherwise="_malformed")
+        rows = with_sql(rows, unpacked.select(aliases | marks, "{rows}"))
+        parses = any(
+            key.form == "broken" and key.role not in ACTION_ROLES for key in unpacked.columns
+        )
+        if first.schema is None or parses:
             rows = self._persist(rows)  # text is parsed once
         columns = {
             key: replace(column, sql=alias)
             for alias, (key, column) in zip(aliases, unpacked.columns.items(), strict=True)
         }
-        rows, columns = spread(rows, columns, _MARKS, first.file.label)
-        rows.createOrReplaceTempView(view)
+        rows, columns = spread(rows, columns, known, _MARKS, first.file.label)
+        # This merges no partitions, but ends the stage that Spark compiles. With the checks in it
+        # too it would be too long to compile, and every step would then copy the maps.
+        rows.coalesce(max(2, len(self._blocks))).createOrReplaceTempView(view)
         return Part(source, view, sorted(raw) if names else [], columns)
 
     def _persist(self, rows: DataFrame) -> DataFrame:
@@ -153,36 +171,13 @@ class Scan:
             frames.append(rows.toDF(*cells, "_path", "_block"))
         return frames[0].unionByName(frames[1]) if plain and copies else frames[0]
 
-    def _placed(self, starts: list[int]) -> DataFrame:
-        """The rows with their file's label and partition values, their row and their position."""
-        blocks, before = [], dict.fromkeys(self.source.members, 0)
-        for number, block, path, first_id, count in self._blocks:
-            file = self.source.members[number].file
-            values = {f"_partition{n}": value for n, value in enumerate(file.partitions.values())}
-            shift = before[number] + 1 - first_id
-            blocks.append(
-                {"_path": path, "_block": block, "_file": file.label, "_shift": shift}
-                | {"_start": starts[number], **values}
-            )
-            before[number] += count
-        numbers = ("_block", "_shift", "_start")
-        fields = ", ".join(
-            f"{name}: {'BIGINT' if name in numbers else 'STRING'}" for name in blocks[0]
-        )
-        listed = f"from_json({SQL.text(json.dumps(blocks))}, 'ARRAY<STRUCT<{fields}>>')"
-        known = self.spark.sql(f"SELECT inline({listed})").hint("broadcast")
-        placed = self.rows.join(known, ["_path", "_block"], "left")
-        return placed.selectExpr(
-            "*", "_id + _shift AS _row", "_id + _shift + _start - 1 AS _position"
-        )
-
     def _json_columns(
         self, rows: DataFrame, settings: Settings
     ) -> tuple[DataFrame, dict[str, Column]]:
         sound = f"is_valid_utf8(line) AND octet_length(line) <= {MAX_LINE_BYTES}"
         parsed = case((sound, SQL.json_map("line", of="STRING")))
         rows = self._persist(rows.selectExpr("*", f"{parsed} AS _object"))
-        names = distinct_keys(rows, ["map_keys(_object)"], 3 * MAX_FEATURES)[0]
+        names = list(distinct_keys(rows, ["map_keys(_object)"], 3 * MAX_FEATURES)[0])
         if len(names) > 3 * MAX_FEATURES:
             label = self.source.first.file.label
             raise InputError(f"{label} has more than the limit of {3 * MAX_FEATURES:,} keys.")

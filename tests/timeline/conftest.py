@@ -1,0 +1,40 @@
+import itertools
+
+import pytest
+
+from reagent_lite.errors import InputError
+from reagent_lite.timeline import build_timeline
+from tests.timeline.logs import read, write
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Builds transitions from rows, text, a table or a path. Gives the rows and the manifest."""
+    numbers = itertools.count()
+
+    def run(logs, settings=None, *, name="logs.jsonl", feedback=None):
+        folder = tmp_path / str(next(numbers))
+        if isinstance(logs, list | str | bytes):
+            logs = write(folder / name, logs)
+        if isinstance(feedback, list | str):
+            feedback = write(folder / "late.jsonl", feedback)
+        manifest = build_timeline(logs, folder / "out", feedback=feedback, settings=settings)
+        counts = manifest.counts
+        assert counts.rows_read == counts.transitions + sum(counts.not_kept.values())
+        assert counts.episodes == sum(counts.endings.values())
+        return read(folder / "out"), manifest
+
+    return run
+
+
+@pytest.fixture
+def refusal(build, tmp_path):
+    """The message with which logs are refused, after checking that nothing was left behind."""
+
+    def run(*arguments, **options):
+        with pytest.raises(InputError) as caught:
+            build(*arguments, **options)
+        assert not list(tmp_path.glob("*/out")) + list(tmp_path.glob("*/.out*"))
+        return str(caught.value)
+
+    return run
