@@ -23,10 +23,19 @@ from reagent_lite.understanding.design import (
     later,
 )
 from reagent_lite.understanding.model import HeldOut
-from reagent_lite.understanding.statistics import Matrix, centered, ridge, unexplained, z_needed
+from reagent_lite.understanding.statistics import (
+    Matrix,
+    centered,
+    products,
+    ridge,
+    standardized,
+    unexplained,
+    z_needed,
+)
 
 _LATER = slice(NEXT_REWARD, LATER_REWARDS + 1)
 _GUESSES = 3
+_MOST_PRODUCTS, _MOST_PROMISING = 300, 8
 _MOST_SHARPENED = 300
 _LEAST_SHARE = 1e-4
 _BIAS = 0.004  # the most that two models' errors may fake, as a share of what the state explains
@@ -101,20 +110,21 @@ def measure_effects(
         # it, the error is most of the surprise.
         chance = max(logger.exploration, 1e-3)
         least += _BIAS * min(4 * (1 - chance), 1) * max(0.25 / chance, 1) * explained
-    # Two cross-fitted halves pass a bar about twice as often as one test would.
-    needed = np.full(len(least), z_needed(2 * _GUESSES * design.blocks))
-    needed[:OUTCOMES] = z_needed(2 * _GUESSES)
+    needed = np.full(len(least), z_needed(_GUESSES * design.blocks))
+    needed[:OUTCOMES] = z_needed(_GUESSES)
 
     best_z, shares = np.full(len(least), -np.inf), np.zeros((3, len(least)))
     found = np.zeros(len(least), dtype=bool)
-    for guess in _guesses(design, actions, logger, left, world):
+    for guess, freedom in _guesses(design, actions, logger, left, world):
         guess *= known
         weighted = logger.weight * guess
         covariance = design.clusters.means(design.totals(weighted * left))
         size = np.maximum(design.totals((weighted * guess).mean(axis=0)), 1e-20) * coverage
         bounds = covariance.value + np.outer([0, -1.96, 1.96], covariance.error)
         share = np.minimum(bounds.clip(0) ** 2 / size, 1)
-        passes = (covariance.z > needed) & (share[0] > least)
+        # Each fold scores a guess that the other made, so their luck is shared. With no effect,
+        # that up to doubles the variance of z, the more so the freer the guess.
+        passes = (covariance.z > needed * np.sqrt(2 - 1 / freedom)) & (share[0] > least)
         # What was taken off for later actions is only an estimate, and its error is no effect.
         taken_off = np.abs((weighted[:, _LATER] * by_later_actions).mean(axis=0))
         passes[_LATER] &= covariance.value[_LATER] > 0.3 * taken_off
@@ -126,17 +136,32 @@ def measure_effects(
 
 def _guesses(
     design: Design, actions: Actions, logger: Logger, left: Matrix, world: HeldOut
-) -> Iterator[Matrix]:
-    """Ever freer guesses at the effects. The plainest that is true needs the fewest rows."""
+) -> Iterator[tuple[Matrix, float]]:
+    """Ever freer guesses at the effects, each with its degrees of freedom. The plainest that is
+    true needs the fewest rows."""
     surprise = actions.taken - logger.expected
     root = np.sqrt(logger.weight)
-    yield _cross_fitted(design, root * surprise, root * left) / root
-    if surprise.shape[1] * design.inputs.shape[1] <= 300:
-        inputs = np.hstack([design.inputs, np.ones_like(root)])
-        crossed = (root * surprise)[:, :, None] * inputs[:, None, :]
-        yield _cross_fitted(design, crossed.reshape(len(left), -1), root * left) / root
+    yield _cross_fitted(design, root * surprise, root * left) / root, max(len(surprise.T) - 1, 1)
+    yield _by_state(design, root * surprise, root * left) / root, np.inf
     usual = actions.taken.mean(axis=0)
-    yield world.mean(trusting=True) - world.mean(logger.expected - usual, trusting=True)
+    yield world.mean(trusting=True) - world.mean(logger.expected - usual, trusting=True), np.inf
+
+
+def _by_state(design: Design, surprise: Matrix, left: Matrix) -> Matrix:
+    """Effects that are linear in the inputs. Of too many, each fold keeps its most promising."""
+    guess, room = np.empty_like(left), _MOST_PRODUCTS // surprise.shape[1]
+    for fold in (0, 1):
+        held, inputs = design.clusters.fold == fold, design.inputs
+        if inputs.shape[1] > room:
+            seen = standardized(inputs[~held])
+            promise = sum(
+                np.square(seen.T @ (surprise[~held] * outcome[:, None])).sum(axis=1)
+                for outcome in standardized(left[~held, :OUTCOMES]).T
+            )
+            inputs = inputs[:, np.argsort(promise)[::-1][: min(room, _MOST_PROMISING)]]
+        crossed = np.hstack([surprise, products(surprise, inputs)])
+        guess[held] = crossed[held] @ ridge(crossed[~held], left[~held], 10.0)
+    return guess
 
 
 def _cross_fitted(design: Design, inputs: Matrix, targets: Matrix) -> Matrix:

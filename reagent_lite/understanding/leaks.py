@@ -13,7 +13,7 @@ import numpy as np
 from reagent_lite.arrays import Floats
 from reagent_lite.dataset.episodes import Episodes
 from reagent_lite.understanding.design import Design
-from reagent_lite.understanding.statistics import Matrix, standardized, unexplained
+from reagent_lite.understanding.statistics import Matrix, products, standardized, unexplained
 
 _COPY = 0.998
 _CANDIDATES = 6  # for each outcome, beside copies
@@ -59,7 +59,7 @@ def find_leaks(
                 if not (same_step and _steers(inputs[:, own], past, actions, neighbours)):
                     leaks[block] = Leak(block, name, share, same_step)
                 continue
-            crossed = _products(neighbours[:, :10], actions[:, :3])
+            crossed = products(neighbours[:, :10], actions[:, :3])
             others = np.hstack([neighbours, actions, crossed, past, _past(design, actions)])
             joint = np.hstack([others, actions * target])
             backward, tells_feature = _added(left[:, own], joint, curve)
@@ -120,10 +120,6 @@ def _neighbours(design: Design, block: int, outcome: Matrix) -> Matrix:
     others = others[:, np.argsort(-np.abs(outcome.T @ others)[0])[:_WITNESSES]]
     first, second = np.triu_indices(min(others.shape[1], 8), 1)
     return np.hstack([others, standardized(others**2), others[:, first] * others[:, second]])
-
-
-def _products(first: Matrix, second: Matrix) -> Matrix:
-    return (first[:, :, None] * second[:, None, :]).reshape(len(first), -1)
 
 
 def _past(design: Design, values: Matrix) -> Matrix:

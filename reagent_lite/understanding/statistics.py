@@ -73,3 +73,8 @@ def unexplained(targets: Matrix, inputs: Matrix, penalty: float = 1.0) -> Matrix
     inputs, targets = centered(inputs), centered(targets)
     left: Matrix = targets - inputs @ ridge(inputs, targets, penalty)
     return left
+
+
+def products(first: Matrix, second: Matrix) -> Matrix:
+    """Each column of the first times each of the second."""
+    return (first[:, :, None] * second[:, None, :]).reshape(len(first), -1)

@@ -122,6 +122,14 @@ def test_a_cause_of_the_reward_that_the_logger_follows_is_no_leak(look, noise):
     assert (inspection.verdict, leaks(inspection)) == ("no_signal", {})
 
 
+def test_an_effect_is_found_among_hundreds_of_noise_features(look):
+    noise = np.random.default_rng(0).normal(size=(200, 3_000))
+    logs = changed(
+        logs_of("contextual", rows=3_000), {f"n{i}": each for i, each in enumerate(noise)}
+    )
+    assert look(logs).verdict == "bandit"
+
+
 def test_a_trusted_feature_is_no_leak(look):
     assert not leaks(look(logs_of("pure noise", rows=1_000, leak=0.0), trust=["leak"]))
 
