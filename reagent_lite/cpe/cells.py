@@ -5,6 +5,7 @@ regression tree (Ernst, Geurts and Wehenkel 2005).
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from reagent_lite.cpe.hashing import hash_rows, mix
 from reagent_lite.cpe.problem import Problem
 
 _ROWS_A_PAIR = 20  # a table needs this many rows for each distinct pair, on average
+_MOST_TREES = 64
 _VALUES_AT_ONCE = 4_000_000
 
 
@@ -98,15 +100,23 @@ class Cells:
             used += tree.tree_.node_count
         return leaves
 
-    def _groups(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """The places in `rows`, and the candidates, of each tree: a discrete action has its own."""
+    @cached_property
+    def _tree_of(self) -> NDArray[np.int8]:
+        """[C]: each of the commonest discrete actions has a tree of its own. The rest share one."""
         actions = self._problem.choices.candidates
         if actions.ndim > 1:
-            yield np.arange(len(rows)), np.arange(len(actions))
-            return
-        taken = actions[self._problem.chosen[rows]]
-        for action in np.unique(taken):
-            yield np.flatnonzero(taken == action), np.flatnonzero(actions == action)
+            return np.zeros(len(actions), dtype=np.int8)
+        counts = np.bincount(actions[self._problem.chosen], minlength=actions.max() + 1)
+        trees = np.full(len(counts), _MOST_TREES, dtype=np.int8)
+        commonest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_TREES])
+        trees[commonest] = np.arange(len(commonest))
+        return np.take(trees, actions)
+
+    def _groups(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """The places in `rows`, and the candidates, of each tree."""
+        taken = self._tree_of[self._problem.chosen[rows]]
+        for tree in np.unique(taken):
+            yield np.flatnonzero(taken == tree), np.flatnonzero(self._tree_of == tree)
 
     def _inputs(self, candidates: Ints) -> NDArray[Any]:
         actions = self._problem.choices.candidates

@@ -42,7 +42,9 @@ def weights(histogram: Histogram) -> str:
     axes, edges = new_plot(2.6), 10 ** np.array(histogram.log10_edges)
     axes.stairs(histogram.episodes, edges, fill=True, color=MUTED, alpha=0.5, label="of episodes")
     axes.stairs(histogram.weight, edges, color=ACCENT, linewidth=1.8, label="of total weight")
-    axes.set(xscale="log", xlabel="weight over the mean (the first bar holds all below)", ylabel="share")
+    axes.set(
+        xscale="log", xlabel="weight over the mean (the first bar holds all below)", ylabel="share"
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.legend(frameon=False)

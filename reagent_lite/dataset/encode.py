@@ -37,6 +37,8 @@ def encode_features(structs: Any, features: Sequence[Feature]) -> Floats:
 def _encode(values: Any, feature: Feature) -> Floats:
     if feature.categories is None:
         if is_text(values.type):
+            if feature.low is None:  # it had no value in training, so the model ignores it
+                return np.full(len(values), np.nan)
             raise InputError(
                 f"The feature {feature.name!r} is text in these logs, but the policy was trained "
                 "on numbers. Log it as it was logged for training."

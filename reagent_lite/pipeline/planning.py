@@ -9,7 +9,7 @@ import numpy as np
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import TrainedOn
 from reagent_lite.console import note, warn
-from reagent_lite.cpe.seen import merge_seen, record_seen
+from reagent_lite.cpe.seen import find_seen, merge_seen, record_seen
 from reagent_lite.dataset.catalog import Catalog
 from reagent_lite.dataset.convert import to_episodes
 from reagent_lite.dataset.episodes import Episodes
@@ -86,7 +86,9 @@ def create_run(
         from_data = recipes[0].model_dump(include={"steps", "weight_decay"})
         recipes = [continued(earlier_recipe(earlier), settings, kind, **from_data)]
         scale = earlier.plan.scale.widened(scale)
-        seen = merge_seen(seen, before) if (before := earlier.seen()) else seen
+        if before := earlier.seen():
+            _check_unseen(data, before, earlier)
+            seen = merge_seen(seen, before)
     if buffer is not None:
         recipes = _for_streaming(recipes, settings)
         note(f"The training rows exceed memory_gb, so they stream, {buffer:,} at a time.")
@@ -171,6 +173,16 @@ def check_resumable(plan: Plan, fingerprint: str, ranks: int, folder: Path) -> N
         )
     if plan.ranks != ranks:
         raise InputError(f"{folder} was started on {plan.ranks} device(s). Resume on as many.")
+
+
+def _check_unseen(data: Data, seen: bytes, earlier: Run) -> None:
+    if leaked := int((find_seen(data.catalog, seen)[0] & data.parts.test).sum()):
+        split = earlier.plan.settings.split
+        raise InputError(
+            f"{earlier.folder} was trained or chosen on {leaked:,} of the episodes that would be "
+            "the test, which would flatter the report. Give only newer logs, or keep its split "
+            f"(split.by={split.by}, split.test={split.test}) and its units."
+        )
 
 
 def _check_time_unit(sample: Episodes, discount: Floats, settings: Settings, kind: str) -> None:

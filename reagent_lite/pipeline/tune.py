@@ -17,7 +17,7 @@ from reagent_lite.dataset.catalog import Catalog
 from reagent_lite.dataset.split import split_episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.output import PathLike, check_replaceable, sole_writer, whole_file, whole_folder
-from reagent_lite.pipeline.choosing import score_checkpoints
+from reagent_lite.pipeline.choosing import in_order_of_preference, score_checkpoints
 from reagent_lite.pipeline.evaluate import check_guardrails
 from reagent_lite.pipeline.planning import Data, create_run, resumed_settings
 from reagent_lite.pipeline.search_space import Space, draw, search_space
@@ -142,7 +142,7 @@ def _run_trial(trial: optuna.Trial, folder: Path, data: Data, settings: Settings
 
     lead(run, data, team, score)
     progress, _ = run.load_progress()
-    progress.chosen = max(bounds, key=bounds.__getitem__)
+    progress.chosen = max(in_order_of_preference(run, progress), key=bounds.__getitem__)
     run.save_progress(progress)
     return bounds[progress.chosen]
 

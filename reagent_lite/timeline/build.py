@@ -21,7 +21,7 @@ from reagent_lite.timeline.layout import FEEDBACK_ROLES, KEY_ROLES, LOG_ROLES, r
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest
 from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.program import assemble, first_problem
-from reagent_lite.timeline.sources import Member
+from reagent_lite.timeline.sources import Member, Source
 from reagent_lite.timeline.survey import Survey
 from reagent_lite.timeline.tables import Table, to_arrow
 
@@ -42,7 +42,8 @@ def build_timeline(
     """Turn logs, and any late feedback, into a folder of transitions."""
     settings = load_settings(settings)
     # A stream can be read only once.
-    logs, feedback = (to_arrow(each) if _is_table(each) else each for each in (logs, feedback))
+    logs = to_arrow(logs) if _is_table(logs) else logs
+    feedback = to_arrow(feedback) if _is_table(feedback) else feedback
     runner = _engine(engine, settings)
     with runner.writing(os.fspath(output)):
         try:
@@ -79,20 +80,20 @@ def _build(
     served = any(member.file.service for member in decisions)
     late_rewards = feedback is not None or served or bool(late)
     grouped = sources.group(decisions, late, settings)
-    for source in grouped:  # before reading it, where the columns are known
-        if source.first.format != "json":
-            _require(
-                source,
-                [*source.first.columns, *source.partition_names(source.first.columns)],
-                settings,
-                late_rewards,
-                bool(late),
-            )
+
+    def require_columns(source: Source, names: Sequence[str]) -> None:
+        if source.roles is not KEY_ROLES:
+            needs = {"needs_reward": not late_rewards, "needs_id": bool(late)}
+            require(names, source.roles, settings, source.first.file.label, **needs)
+
+    # A missing column is refused before the reading, except in JSON, where any line may add one.
+    for source in (source for source in grouped if source.first.format != "json"):
+        names = source.first.columns
+        require_columns(source, [*names, *source.partition_names(names)])
     parts, sizes = engine.stage(grouped)
+    for part in (part for part in parts if part.source.first.format == "json" and part.names):
+        require_columns(part.source, part.names)
     rows = _Rows([*decisions, *late], list(itertools.accumulate(sizes, initial=0)))
-    for part in parts:
-        if part.source.first.format == "json" and part.names:
-            _require(part.source, part.names, settings, late_rewards, bool(late))
     log_parts = [part for part in parts if not part.source.is_feedback]
     if not log_parts:
         raise _no_rows(logs)
@@ -122,14 +123,11 @@ def _build(
             "there, or set columns.state_features to the columns that hold them."
         )
     if late_counts:
-        matched = sum(summary.group_of(tallies, "feedback").values())
+        late_counts |= summary.group_of(tallies, "feedback")
         read = late_counts.pop("rows_read")
-        late_counts["without_decision"] = read - matched - sum(late_counts.values())
-        tallies = (
-            {"feedback.rows_read": read}
-            | tallies
-            | {f"feedback.{k}": n for k, n in late_counts.items()}
-        )
+        fates = {"rows_read": read, **late_counts}
+        fates["without_decision"] = read - sum(late_counts.values())
+        tallies = {f"feedback.{name}": count for name, count in fates.items()} | tallies
     return summary.summarize(engine, plan, clock, tallies, files)
 
 
@@ -205,16 +203,6 @@ def _no_rows(logs: LogSource, *notes: str) -> InputError:
     return InputError(
         " ".join([f"{where or 'The list of logs'} is empty: no rows of decisions.", mend, *notes])
     )
-
-
-def _require(
-    source: sources.Source, names: list[str], settings: Settings, late_rewards: bool, joining: bool
-) -> None:
-    if source.roles is not KEY_ROLES:
-        where = source.first.file.label
-        require(
-            names, source.roles, settings, where, needs_reward=not late_rewards, needs_id=joining
-        )
 
 
 @dataclass(frozen=True)

@@ -168,11 +168,12 @@ class Cells:
     def look(self, value: str, number: str) -> str:
         """What a text looks like, given its plain number. The survey counts these."""
         sql = self.sql
+        is_whole = f"{number} = CAST(try_cast({number} AS BIGINT) AS DOUBLE)"
         numeric = case(
             (f"{value} LIKE '%.___' AND {sql.matches(value, _DOTTED)}", "'dotted'"),
             (f"abs({number}) > 1e308", "'infinite'"),
             (
-                f"contains({value}, '.') AND {number} = CAST(try_cast({number} AS BIGINT) AS DOUBLE)",
+                f"contains({value}, '.') AND {is_whole}",
                 "'whole'",
             ),
             (

@@ -131,7 +131,6 @@ class Plan:
         numbers, decorated = count(seen, *_NUMBERS), count(seen, "decorated")
         words = count(seen, "boolean") if count(bare, "boolean") else 0
         texts = count(seen, "text", "capitals", "nested", "boolean") - words
-        mend = f"Set logs.feature_types.{name}"
         if not numbers:
             if decorated > texts:
                 example = next(each.example for each in seen if each.look == "decorated")
@@ -144,14 +143,14 @@ class Plan:
         if texts > numbers + decorated + words or (count(seen, "zero_led") and not fractions):
             return "text"
         if not count(bare, *_NUMBERS) and not self._quotes_numbers():
-            if (texts and not fractions) or all(
-                each.part.source.first.file.service for each in seen
-            ):
+            # What a client sent the service as text, it will send as text again.
+            served = all(each.part.source.first.file.service for each in seen)
+            if served or (texts and not fractions):
                 return "text"
-            read, other = ("number", "text") if fractions else ("text", "number")
+            read, other = ("a number", "text") if fractions else ("categories", "number")
             self.warnings.append(
                 f"The feature {name!r} holds numbers stored as text, such as {seen[0].example!r}, "
-                f"and is read as {read}. {mend} to {other} to change that, or to {read}."
+                f"and is read as {read}. Set logs.feature_types.{name}={other} if that is wrong."
             )
             return "number" if fractions else "text"
         return "boolean" if words and not texts and _bits(seen) else "number"
@@ -178,17 +177,10 @@ class Plan:
     def _sequence_is_time(self) -> bool:
         # Mostly whole numbers with a stray fraction are a mistake, not seconds.
         seen = self.survey.of(["sequence_number"])
-        fractions = sum(
-            each.count
-            for each in seen
-            if (
-                each.look in ("decimal", "dotted")
-                and not (
-                    each.look == "dotted" and self._marks.get(_convention(each.part)) == "comma"
-                )
-            )
-            or (each.look == "comma" and each.example.rstrip("0")[-1] != ",")
-        )
+        fractions = count(seen, "decimal", "dotted")
+        if "comma" in self._marks.values():
+            commas = [each for each in seen if not each.example.rstrip("0").endswith(",")]
+            fractions = count(commas, "decimal", "comma", "either")
         return self._sequence_has_dates() or fractions > count(seen, *_NUMBERS) / 3
 
     def _is_serial(self, role: str) -> bool:
@@ -226,12 +218,12 @@ class Plan:
 
     def _check(self) -> None:
         settings, where = self.settings, self.parts[0].source.first.file.label
-        if self._names(["next_state_features"]) and self.state:
-            if not set(self._names(["next_state_features"])) & set(self.state):
-                raise InputError(
-                    f"{where}: next_state_features has no feature of state_features. For a flat "
-                    "table, name each column as the state's with next_ before it."
-                )
+        after = self._names(["next_state_features"])
+        if after and self.state and not set(after) & set(self.state):
+            raise InputError(
+                f"{where}: next_state_features has no feature of state_features. For a flat "
+                "table, name each column as the state's with next_ before it."
+            )
         features = [*self.state, *self.action_features]
         for key, stated, known in (
             ("logs.feature_types", settings.logs.feature_types, features),

@@ -111,7 +111,7 @@ def _bad_probability(column: str, value: str) -> str:
     if number < 0:
         return f"{cause}. If the column holds log-probabilities, log exp() of them instead"
     if number == 0:
-        return f"{cause}. If it was rounded, log more digits; if it is a log-probability, log exp() of it"
+        return f"{cause}. Log more digits if it was rounded, or exp() of a log-probability"
     if number <= 100:
         return f"{cause}. If the column holds percentages, divide them by 100"
     return f"{cause}. Leave it empty where it is not known"

@@ -114,6 +114,7 @@ def csv_tables(file: LogFile, content: Iterator[bytes], header: Header) -> Itera
     for block in (rest := after_header(content, header)):
         table = parse_plain(block, header)
         if table is None:
+            yield _from_records([], header)  # there is a first table even if no row follows
             records = _records(file, itertools.chain([block], rest), header, line)
             while batch := list(itertools.islice(records, 1 + 500_000 // len(header.names))):
                 yield _from_records([cells for _, cells in batch], header)

@@ -58,7 +58,10 @@ def _check(transitions: Transitions, settings: Settings) -> None:
         if not file.is_file():
             raise InputError(f"{file} is missing. Run `reagent-lite timeline` again.")
     built, defaults = transitions.manifest.settings, timeline_settings(Settings())
-    for key, value in timeline_settings(settings, stated_only=True).items():
+    stated = timeline_settings(settings, stated_only=True)
+    if stated == defaults:  # a run's config.yaml lists every key, though nobody chose these
+        return
+    for key, value in stated.items():
         was = built.get(key, defaults.get(key))
         if value != was:
             raise InputError(

@@ -36,7 +36,11 @@ class ActorCritic(nn.Module):
             _mlp(state + self.actions, recipe.hidden, 1) for _ in range(count)
         )
         if self.stochastic:
-            self.log_temperature = nn.Parameter(torch.tensor(math.log(_FIRST_TEMPERATURE)))
+            # Held relative to the first, which is thus where weight decay pulls it, and not to 1.
+            self.log_warming = nn.Parameter(torch.zeros(()))
+
+    def temperature(self) -> Tensor:
+        return _FIRST_TEMPERATURE * self.log_warming.detach().exp()
 
     def mean(self, state: Tensor) -> Tensor:
         """[B, A], before squashing."""
@@ -64,7 +68,7 @@ class ActorCriticLearner(Learner[ActorCritic]):
         state = data.situations.state[data.following[rows]]
         if self.recipe.algorithm == "sac":
             action, log_density = self.trained.sample(state)
-            bonus = -self.trained.log_temperature.exp() * log_density
+            bonus = -self.trained.temperature() * log_density
             value = self.averaged.q(state, action).amin(1) + bonus
         else:
             action = self.averaged.mean(state).tanh()
@@ -91,9 +95,9 @@ class ActorCriticLearner(Learner[ActorCritic]):
         network = self.trained
         if network.stochastic:
             action, log_density = network.sample(state)
-            loss = network.log_temperature.detach().exp() * log_density
+            loss = network.temperature() * log_density
             # The temperature moves until the entropy is -1 for each action feature.
-            loss = loss - network.log_temperature * (log_density.detach() - network.actions)
+            loss = loss - network.log_warming * (log_density.detach() - network.actions)
         else:
             raw = network.mean(state)
             action = raw.tanh()

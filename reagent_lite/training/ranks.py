@@ -93,6 +93,7 @@ def _main(rank: str, size: str, choice: str, address: str, transitions: str) -> 
     threading.Thread(target=_end_with_leader, daemon=True).start()
     device = pick_device(choice, int(rank), int(size))
     print("ready", flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads that pipe again
     try:
         with joined(int(rank), int(size), device, address) as team:
             follow(team, transitions)

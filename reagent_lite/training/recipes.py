@@ -141,20 +141,23 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         guarded = light | {"cql_weight": 1.0, "bc_weight": 1.0}
     else:
         windows = [_MULTI_STEP, 1] if sequential else [1]
-        if tabular:
-            windows.reverse()
         tries = [{"n_step": window} for window in windows]
+        if tabular:
+            tries.reverse()
+        elif sequential:  # this recipe is for leaving the logged states, where smoothness pays
+            tries[0]["weight_decay"] = float(np.clip(80_000 / rows, 0.05, 3.0))
         guarded = tries[0] | {"safeguard": "bcq"}
     narrow = logger_is_narrow(sample)
     if narrow is not False:
         tries = [guarded, *tries] if narrow else [*tries, guarded]
-    recipes = (make_recipe(settings, kind, **common, **defaults) for defaults in tries)
+    recipes = (make_recipe(settings, kind, **common | defaults) for defaults in tries)
     return list({recipe.name: recipe for recipe in recipes}.values())
 
 
 def online_recipe(settings: Settings, kind: ActionKind, earlier: Recipe | None) -> Recipe:
     """Recent logs come from the policy itself, so multi-step returns hardly lean."""
-    defaults = {"steps": 30_000, "n_step": 1 if kind == "continuous" else _MULTI_STEP}
+    window = 1 if kind == "continuous" else _MULTI_STEP
+    defaults = {"steps": 20_000, "n_step": window, "weight_decay": 0.05}
     if earlier:
         return continued(earlier, settings, kind, **defaults, learning_rate=3e-4)
     return make_recipe(settings, kind, **defaults, noisy=settings.algorithm == "rainbow")

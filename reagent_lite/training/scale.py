@@ -39,18 +39,24 @@ def returns_to_go(episodes: Episodes, discount: Floats) -> Floats:
     return total
 
 
+def _horizon(discount: float, longest: int) -> float:
+    """Without discounting nothing bounds the return, so ten of the longest episodes stand in."""
+    return float(1 / (1 - discount)) if discount < 1 else 10.0 * longest
+
+
 def fit_scale(episodes: Episodes, discount: Floats, rewards: tuple[float, float]) -> ValueScale:
     """`rewards` is the least and the greatest reward in all the logs."""
     returns = returns_to_go(episodes, discount)
-    slowest = float(discount.max())
-    # Without discounting nothing bounds the return, so ten of the longest episodes stand in.
-    horizon = 1 / (1 - slowest) if slowest < 1 else 10.0 * np.diff(episodes.offsets).max()
+    longest = int(np.diff(episodes.offsets).max())
+    usual = _horizon(discount[discount > 0].mean() if discount.any() else 0.0, longest)
+    # With time gaps, the one shortest gap would allow nearly anything.
+    horizon = min(_horizon(discount.max(), longest), 10 * usual)
     low, high = min(rewards[0], rewards[0] * horizon), max(rewards[1], rewards[1] * horizon)
     mean, deviation = float(returns.mean()), float(returns.std())
     spread = deviation if deviation > 1e-6 * abs(mean) else abs(mean) or 1.0
     # Returns seen in cut-off episodes fall short of the whole, by as much as the horizon is longer.
     cut = np.mean(~episodes.terminal) > 0.5
-    stretch = max(1.0, horizon * len(episodes) / episodes.rows) if cut else 1.0
+    stretch = max(1.0, usual * len(episodes) / episodes.rows) if cut else 1.0
     least, most = np.percentile(np.concatenate([returns, returns * stretch]), [0.01, 99.99])
     margin = max(most - least, spread) / 2
     support = max(low, least - margin), min(high, most + margin)

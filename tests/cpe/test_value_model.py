@@ -162,6 +162,16 @@ def test_trees_value_a_skilled_cartpole_policy_from_a_random_logger():
     assert 90 < report.headline.value <= 100  # it never falls, so the truth is 100
 
 
+def test_a_catalogue_of_more_actions_than_trees():
+    mdp = random_mdp(0, states=3, actions=150)
+    mdp = replace(mdp, endings=np.ones((3, 150)))
+    logger = mdp.uniform_policy()
+    target = 0.5 * logger + 0.5 * (mdp.rewards > np.median(mdp.rewards, axis=1)[:, None]) / 75
+    report = report_on(logs_for(target, mdp=mdp, logger=logger), {"cpe.trees": 2})
+    assert report.diagnostics.value_model == "trees"
+    assert report.verdict == "ship" and near(report.headline, mdp.value(target, 0))
+
+
 def test_cut_rows_do_not_trap_the_model_in_a_loop():
     """With small cells, all the rows of some cell either stay in it or are cut off."""
     report = report_on(cartpole_logs(1, "equal", cut=35), {"gamma": 0.99})

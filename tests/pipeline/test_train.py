@@ -112,6 +112,8 @@ def test_a_new_run_starts_from_an_earlier_ones_weights_and_normalization(logs, r
     assert Run(tmp_path / "warm").plan.normalization == Run(run).plan.normalization
     report = rl.evaluate(logs, tmp_path / "report", policy=tmp_path / "warm")
     assert report.episodes == rl.read_report(run).episodes  # what the first run saw stays out
+    with pytest.raises(rl.InputError, match="would be the test"):
+        rl.train_offline(logs, tmp_path / "leak", settings={"split.test": 0.5}, init=run)
     with pytest.raises(rl.InputError, match="hidden"):
         rl.train_offline(fresh, tmp_path / "wide", settings={"network.hidden": [8]}, init=run)
     with pytest.raises(rl.InputError, match="never knew parametric actions"):

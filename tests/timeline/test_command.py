@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from reagent_lite.errors import InputError
+from reagent_lite.settings import Settings
 from reagent_lite.timeline import build_timeline, open_transitions
 from tests.timeline.logs import episode, write
 
@@ -61,6 +62,8 @@ def test_transitions_are_opened_as_they_are(logs, tmp_path):
         assert opened.manifest == built and opened.path == tmp_path / "out"
     with pytest.raises(InputError, match=r"episodes\.max_steps=3"):
         open_transitions(tmp_path / "out", {"episodes.max_steps": 2}).__enter__()
+    with open_transitions(tmp_path / "out", Settings().model_dump()) as opened:
+        assert opened.manifest == built
     with pytest.raises(InputError, match="cannot be joined"):
         open_transitions([tmp_path / "out", logs]).__enter__()
     write(
@@ -79,7 +82,8 @@ def test_raw_logs_are_opened_through_a_folder_that_goes_away(logs):
 
 def test_the_local_engine_imports_neither_torch_nor_spark(logs, tmp_path):
     code = (
-        "import sys; from reagent_lite.timeline import build_timeline; build_timeline(*sys.argv[1:]);"
+        "import sys; from reagent_lite.timeline import build_timeline;"
+        "build_timeline(*sys.argv[1:]);"
         "print({'torch', 'pyspark'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, logs, tmp_path / "out"]

@@ -1,4 +1,4 @@
-"""Files as people save them give the result of the clean file, or a message that names the cause."""
+"""Files as people save them give the result of the clean file, or a message with the cause."""
 
 import bz2
 import csv

@@ -16,7 +16,7 @@ from reagent_lite.training.loop import new_updater
 from reagent_lite.training.recipes import Recipe, offline_recipes
 from reagent_lite.training.replay import Replay
 from reagent_lite.training.scale import ValueScale, fit_scale, returns_to_go
-from tests.training.problems import GAMMA, MDP, last_weights, prepare, trained
+from tests.training.problems import GAMMA, MDP, last_checkpoint, last_weights, prepare, trained
 
 PLAIN = ValueScale(offset=0, spread=1, feasible=(-1, 1), support=(-1, 1))
 
@@ -77,6 +77,8 @@ def test_the_feasible_range_follows_rewards_and_horizon(three_endings):
     discount = episodes.discounts(0.5, None)
     assert fit_scale(episodes, discount, (1, 4)).feasible == (1, 8)
     assert fit_scale(episodes, discount, (-3, -1)).feasible == (-6, -1)
+    discount[0] = 1 - 1e-9  # one very short time gap
+    assert fit_scale(episodes, discount, (1, 4)).feasible[1] < 100
 
 
 def test_c51_splits_mass_between_neighbours_and_keeps_it_on_an_atom():
@@ -151,6 +153,12 @@ def test_a_learner_that_goes_wrong_is_explained_and_leaves_no_checkpoint(
             tmp_path, datasets["discrete"], {"training.learning_rate": rate, "training.steps": 6}
         )
     assert not list(tmp_path.glob("checkpoints/dqn*"))
+
+
+def test_weight_decay_does_not_heat_sac(datasets, tmp_path):
+    settings = {"algorithm": "sac", "training.weight_decay": 3, "training.steps": 80}
+    run = trained(tmp_path, datasets["continuous"], settings)
+    assert run.policy(last_checkpoint(run)).network.temperature() < 0.01
 
 
 def test_recipes_cover_what_the_settings_leave_open(datasets, tmp_path):

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -131,7 +132,8 @@ class LocalEngine:
                 keys["id"] = table[name]
                 arrow = table[name].type
                 episode = Cells(self.sql).identifier(Column("id", arrow, strings).cell("id", arrow))
-        sql = f"SELECT CAST(hash(coalesce({episode}, chunk.row::STRING)) % {SLOTS} AS USMALLINT) FROM chunk"
+        slot = f"hash(coalesce({episode}, chunk.row::STRING)) % {SLOTS}"
+        sql = f"SELECT CAST({slot} AS USMALLINT) FROM chunk"
         return np.asarray(read.query(db, pa.table(keys), sql).column(0).to_numpy())
 
     def query(self, part: Part, sql: str) -> list[Row]:
@@ -188,8 +190,6 @@ class LocalEngine:
         return tallies, name, set_aside
 
     def query_output(self, files: Sequence[str], sql: str) -> list[Row]:
-        import pyarrow.dataset
-
         with self._db.cursor() as db:
             db.register("written", pyarrow.dataset.dataset([self._folder / name for name in files]))
             return db.sql(sql).fetchall()

@@ -46,11 +46,12 @@ def placed(
     begun = [f"CAST({_item(firsts, f'{line} + {n}')} <= _id AS INT)" for n in range(1, width)]
     rows = rows.selectExpr("*", f"{join_all('+', [line, *begun])} AS _entry")
     shifts = [rows_before - first for first, rows_before in zip(firsts, befores, strict=True)]
+    offsets = [shift + starts[number] for shift, number in zip(shifts, files, strict=True)]
     members = [source.members[number].file for number in files]
     columns = {
         "_file": _item([file.label for file in members], "_entry", "STRING"),
         "_row": f"_id + {_item(shifts, '_entry')} + 1",
-        "_position": f"_id + {_item([shift + starts[number] for shift, number in zip(shifts, files, strict=True)], '_entry')}",
+        "_position": f"_id + {_item(offsets, '_entry')}",
     }
     for index, name in enumerate(source.first.file.partitions):
         values = [file.partitions[name] for file in members]
