@@ -33,7 +33,8 @@ class Chain:
 
         # A row at a time limit does not show whether the episode would have gone on.
         discount = problem.discount[rows]
-        tells = (problem.episodes.step[rows] + 1 != horizon) | (discount > 0)
+        limit = horizon if horizon == problem.time_limit else None
+        tells = (problem.episodes.step[rows] + 1 != limit) | (discount > 0)
         going = np.bincount(cell, discount) / np.bincount(cell, tells).clip(1)
         self.moves = self._sequels(problem, rows, cell) @ self.acts
         self._discounted = csr_array(self.moves * going[:, None])

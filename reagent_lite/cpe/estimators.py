@@ -14,6 +14,7 @@ from reagent_lite.cpe.intervals import Estimate, mean, standard_error
 from reagent_lite.cpe.weights import Steps, Weights
 
 _MAGIC_RETURNS = 16
+_ENOUGH_SURPRISES = 20
 
 
 @dataclass(frozen=True)
@@ -174,10 +175,18 @@ def _dilution(weights: Weights, means: Floats) -> Floats:
 def _unseen_variance(weights: Weights, centred: Floats) -> float:
     """How much more the variance would be if heavy rows erred as much as their step's rows do.
 
-    With one click in a hundred, the few heavy rows mostly show none, and look falsely steady.
+    With one click in a hundred, the few heavy rows mostly show none, and look falsely steady. If
+    the weights are on so few rows that they may show none at all, the unweighted rows have a say.
     """
     step, shares, squares = weights.steps.step, weights.shares, centred * centred
     mass = np.bincount(step, shares)
     usual = np.bincount(step, shares * squares) / np.where(mass > 0, mass, 1.0)
+    rows, plain = np.bincount(step), np.bincount(step, squares)
+    # An error that comes once in k rows has a kurtosis of k.
+    surprise_rate = 1 / (rows * np.bincount(step, (squares / plain.clip(1e-300)[step]) ** 2)).clip(
+        1
+    )
+    surprises = surprise_rate * mass**2 / np.bincount(step, shares * shares).clip(1e-300)
+    usual += (plain / rows - usual).clip(0) / (1 + surprises / _ENOUGH_SURPRISES)
     heaviness = (shares - 1 / len(weights.steps)).clip(0) ** 2
     return max(float(heaviness @ (usual[step] - squares)), 0.0)

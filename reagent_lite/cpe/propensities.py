@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import kstest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import HistGradientBoostingClassifier
 
@@ -36,7 +37,7 @@ def find_propensities(problem: Problem, settings: Settings) -> Propensities:
     forced = (np.diff(problem.choices.offsets)[rows] == 1) & finite_choice
     logged = np.where(forced, 1.0, logged)
     usable = np.isfinite(logged) & (logged > 0) & ((logged <= 1 + 1e-6) | (not finite_choice))
-    if (usable & ~forced).any() and (logged[usable] == 1).all():
+    if (usable & ~forced).any() and (logged[usable] == 1).all() and not _fills_unit_box(problem):
         fault, usable = "action_probability is 1 on every row", forced
     elif usable.all():
         return Propensities("logged", logged)
@@ -72,6 +73,23 @@ def weigh(problem: Problem, policy: Policy, propensities: Propensities) -> Weigh
     if np.abs(log_ratio).max() < _ROUNDING:
         log_ratio[:] = 0.0  # the logger itself, whose rounded probabilities must not make a lift
     return Weights(problem.steps, log_ratio)
+
+
+def _fills_unit_box(problem: Problem) -> bool:
+    """Whether a density of 1 is right: in any state, the actions are uniform on a volume of 1."""
+    actions = problem.episodes.action_values
+    if actions is None or len(actions) < 200:
+        return False
+    spans = np.ptp(actions, axis=0)
+    if abs(spans.prod() - 1) > 10 * len(spans) / len(actions):
+        return False
+    placed = (actions - actions.min(axis=0)) / spans
+    if any(kstest(column, "uniform").pvalue < 1e-4 for column in placed.T):
+        return False
+    states = problem.features[: len(actions)]
+    states = (states - states.mean(axis=0)) / states.std(axis=0).clip(1e-6)
+    correlations = states.T @ (placed - 0.5) * np.sqrt(12) / len(actions)
+    return bool((np.abs(correlations) < 5 / np.sqrt(len(actions))).all())
 
 
 def _estimate(problem: Problem, fit_rows: Ints, rows: Ints, seed: int) -> Floats:

@@ -17,6 +17,7 @@ from reagent_lite.settings.evaluation import Gate
 _FEWEST_UNITS = 30
 _FEWEST_EVENTS = 10
 _LARGEST_SHARE = 0.05
+_LARGEST_UNIT = 0.2
 _MODEL_MATTERS = 0.05  # the share of value past the cuts from which the model must be sound
 
 
@@ -131,8 +132,16 @@ def _logs(evidence: Evidence) -> Iterator[Reason]:
             f"Intervals need {_FEWEST_UNITS} independent units (episodes, unless unit_id is given) "
             f"and these logs have {units}. Gather more.",
         )
-    returns = problem.steps.total(problem.signals[problem.rows, 0])
-    events = len(returns) - np.unique(returns, return_counts=True)[1].max()
+    elif (largest := np.bincount(problem.units).max() / len(problem.units)) > _LARGEST_UNIT:
+        yield _blocking(
+            "dominant_unit",
+            f"One unit has {largest:.0%} of the episodes, so the estimates rest on it and their "
+            "intervals cannot show how it differs. If its unit_id stands for many customers, such "
+            "as everyone who is not signed in, leave it empty there. If not, leave it out.",
+        )
+    returns = problem.steps.total(problem.steps.worth * problem.signals[problem.rows, 0])
+    rounded = np.round(returns / (np.abs(returns).max() or 1.0), 9)
+    events = len(returns) - np.unique(rounded, return_counts=True)[1].max()
     if events < _FEWEST_EVENTS <= units:
         yield _blocking(
             "rare_reward",
@@ -187,6 +196,13 @@ def _ratios_are_off(evidence: Evidence, weights: WeightSummary) -> bool:
     return differs(evidence.problem, weights.mean_ratio, 1.0, margin)
 
 
+def _mean_is_off(evidence: Evidence, weights: WeightSummary) -> bool:
+    """With true propensities, a shortfall is the share of episodes that the logs cannot show."""
+    short = weights.mean.value < 1 and evidence.propensities.source == "logged"
+    margin = evidence.gate.max_unsupported if short else 0.1
+    return differs(evidence.problem, weights.mean, 1.0, margin)
+
+
 def _support(evidence: Evidence) -> Iterator[Reason]:
     for support in evidence.supports:
         who = support.side.name
@@ -236,9 +252,7 @@ def _weights(evidence: Evidence) -> Iterator[Reason]:
                 f"One episode carries {weights.largest_share:.1%} of the {who}'s weight. Log with "
                 f"more exploration, or {advice}.",
             )
-        elif not _ratios_are_off(evidence, weights) and differs(
-            evidence.problem, weights.mean, 1.0, 0.1
-        ):
+        elif not _ratios_are_off(evidence, weights) and _mean_is_off(evidence, weights):
             yield _blocking(
                 "mean_weight",
                 f"The {who}'s weights average {weights.mean.value:.3g}, and should average 1: the "

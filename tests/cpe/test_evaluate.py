@@ -149,6 +149,23 @@ def test_continuous_actions(tmp_path, density, noise):
         assert cause in {reason.code for reason in report.reasons}
 
 
+@pytest.mark.parametrize(("power", "source"), [(1, "logged"), (2, "none")])
+def test_a_density_of_one_is_believed_of_a_uniform_logger_alone(tmp_path, power, source):
+    x, bids = np.random.default_rng(0).random((2, 1000)) ** power
+    logs = pa.table(
+        {
+            "state_features": [{"x": each} for each in x],
+            "action": [{"bid": each} for each in bids],
+            "action_probability": np.ones(1000),
+            "reward": bids,
+        }
+    )
+    inputs = schema(["x"], "continuous", action_features=[Feature(name="bid", low=0, high=1)])
+    policy = linear_bundle(tmp_path / "a", inputs, [[0.0]], 0.5, noise=0.5)
+    report = evaluate(logs, tmp_path / "out", policy=policy, settings={"one_step": True})
+    assert report.diagnostics.propensities == source
+
+
 def test_a_deterministic_continuous_logger_holds_even_on_the_models_word(tmp_path):
     x = np.random.default_rng(0).normal(size=400)
     rows = [{"state_features": {"x": each}, "action": {"push": each}, "reward": each} for each in x]

@@ -132,6 +132,42 @@ def test_a_reward_that_hardly_ever_comes():
     assert "rare_reward" in codes(report)
 
 
+def test_a_rare_loss_that_the_policys_few_rows_happen_to_miss_is_no_lift():
+    """Every action loses 1 once in 200 rows, and the policy's action has 200 rows."""
+    mdp = replace(random_mdp(0, 1, 40), endings=np.ones((1, 40)))
+    logs = logs_for(np.eye(40)[:1], mdp=mdp, logger=mdp.uniform_policy(), episodes=8000)
+    missed = logs["action"].to_numpy() != "0"
+    lost = (np.random.default_rng(0).random(len(logs)) < 0.005) & missed
+    report = report_on(with_column(logs, "reward", -1.0 * lost))
+    assert report.verdict == "hold" and report.headline.low < -0.005
+
+
+def test_reaching_one_goal_sooner_is_a_lift():
+    endings = np.tile([0.05, 0.2, 0.5], (6, 1))
+    mdp = replace(MDP, endings=endings, rewards=endings)
+    logs = logs_for(np.tile([0.25, 0.25, 0.5], (6, 1)), mdp=mdp)
+    report = report_on(with_column(logs, "reward", 1.0 * logs["terminal"].to_numpy()))
+    assert report.verdict == "ship"
+
+
+def test_one_unit_with_much_of_the_logs():
+    logs = logs_for(BETTER)
+    episode = np.cumsum(logs["sequence_number"].to_numpy() == 0)
+    units = np.where(episode % 3 == 0, "anonymous", episode.astype(str))
+    assert codes(report_on(with_column(logs, "unit_id", units))) == {"dominant_unit"}
+
+
+def test_a_little_missing_weight_on_every_step_adds_up():
+    report = report_on(with_propensity(logs_for(LOGGER), 1 / 3 / 0.992))
+    assert 0.9 < report.diagnostics.mean_weight < 0.98 and "mean_weight" in codes(report)
+
+
+def test_a_horizon_does_not_hide_the_endings_on_its_last_step():
+    mdp = replace(MDP, endings=np.full((6, 3), 0.5), rewards=np.ones((6, 3)), reward_noise=0.0)
+    report = report_on(logs_for(BETTER, mdp=mdp, episodes=8000), {"gamma": 1, "cpe.horizon": 2})
+    assert report.estimates["dm"].value == pytest.approx(1.5, abs=0.02)
+
+
 @pytest.mark.parametrize("episodes", [1, 2, 3])
 @pytest.mark.parametrize("max_steps", [1, 1000])
 @pytest.mark.parametrize("target", [BETTER, BEST])

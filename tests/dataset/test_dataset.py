@@ -76,7 +76,11 @@ def test_any_subset_is_read_whole_though_episodes_span_row_groups(tmp_path):
 
 
 def test_features_are_encoded_without_loss():
-    features = [Feature(name="id", low=0, high=9), Feature(name="os", categories=["a", "7"]), Feature(name="gone")]
+    features = [
+        Feature(name="id", low=0, high=9),
+        Feature(name="os", categories=["a", "7"]),
+        Feature(name="gone"),
+    ]
     structs = pa.array([{"id": 2**53 - 1, "os": "7"}, {"id": None, "os": "new"}, {"id": 0}, None])
     wanted = [[2**53 - 1, 1, np.nan], [np.nan, 2, np.nan], [0, np.nan, np.nan], [np.nan] * 3]
     np.testing.assert_array_equal(encode_features(structs, features), wanted)
