@@ -1,7 +1,8 @@
 """What a model sees, and the one rule by which a raw feature becomes a number.
 
 A number stays itself, in float64. A boolean is 0 or 1. A category is its place in the vocabulary,
-and one past the end when it is not there. A missing value is NaN.
+and one past the end when it is not there. A missing value is NaN, and so is a category of ""
+or "NaN".
 """
 
 from functools import cached_property

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reagent_lite.bundle.exploration import Exploration
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike
 from reagent_lite.schema import Schema
 
@@ -86,10 +86,7 @@ def read_manifest(folder: Path) -> BundleManifest:
         ) from error
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {file}: {error}. Export the policy again.") from error
-    raise InputError(
-        f"{file} has format version {version}, and this reagent-lite reads up to "
-        f"{FORMAT_VERSION}. Upgrade reagent-lite."
-    )
+    raise newer_format(file, version, FORMAT_VERSION)
 
 
 def is_bundle(folder: Path) -> bool:

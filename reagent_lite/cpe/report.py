@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from rich.table import Table
 
 from reagent_lite.console import results
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike
 from reagent_lite.pages import format_together, render
 
@@ -181,10 +181,7 @@ def read_report(path: PathLike) -> Report:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, ValidationError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not a report. Run `reagent-lite evaluate` again.") from error
-    raise InputError(
-        f"{file} has format version {stored['format_version']}, and this reagent-lite reads up to "
-        f"{FORMAT_VERSION}. Upgrade reagent-lite."
-    )
+    raise newer_format(file, stored["format_version"], FORMAT_VERSION)
 
 
 def is_report(folder: Path) -> bool:

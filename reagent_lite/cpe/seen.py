@@ -91,7 +91,8 @@ def _whole_rows(catalog: Catalog, chosen: Bools) -> Iterator[Hashes]:
 def _distinct(records: Hashes) -> Hashes:
     """Sorted in place, since there may be tens of millions."""
     records.sort()
-    return records[np.append(True, records[1:] != records[:-1])[: len(records)]]
+    first: Bools = np.append(True, records[1:] != records[:-1])
+    return records[first[: len(records)]]
 
 
 def _stored(records: Hashes) -> bytes:

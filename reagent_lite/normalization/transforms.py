@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from reagent_lite.errors import newer_format
 from reagent_lite.schema import Feature, Schema
 
 FORMAT_VERSION = 1
@@ -83,10 +84,7 @@ class Normalization(BaseModel):
     @classmethod
     def _readable(cls, version: Any) -> Any:
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ValueError(
-                f"this normalization has format version {version}, and this reagent-lite reads up "
-                f"to {FORMAT_VERSION}. Upgrade reagent-lite."
-            )
+            raise newer_format("this normalization", version, FORMAT_VERSION)
         return version
 
     def rows(self) -> list[Row]:

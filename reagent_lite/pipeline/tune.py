@@ -15,7 +15,7 @@ from reagent_lite.console import note, results
 from reagent_lite.cpe.report import Candidate, Report
 from reagent_lite.dataset.catalog import Catalog
 from reagent_lite.dataset.split import split_episodes
-from reagent_lite.errors import InputError, ModelError
+from reagent_lite.errors import InputError, ModelError, newer_format
 from reagent_lite.output import PathLike, check_replaceable, sole_writer, whole_file, whole_folder
 from reagent_lite.pipeline.choosing import in_order_of_preference, score_checkpoints
 from reagent_lite.pipeline.evaluate import check_guardrails
@@ -79,7 +79,7 @@ def _read_search(folder: Path) -> dict[str, Any]:
             return search
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / _SEARCH} is damaged. Give a new folder.") from error
-    raise InputError(f"{folder / _SEARCH} has a newer format version. Upgrade reagent-lite.")
+    raise newer_format(folder / _SEARCH, search["format_version"], FORMAT_VERSION)
 
 
 def _trial_folder(folder: Path, number: int) -> Path:

@@ -13,7 +13,7 @@ from typing import Literal
 
 import msgspec
 
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, newer_format
 from reagent_lite.schema import ActionKind, Schema
 from reagent_lite.serving.features import Kind, kind_of
 from reagent_lite.serving.messages import MAX_NAME
@@ -126,7 +126,4 @@ def _read(content: bytes, file: Path) -> _Stored:
             return msgspec.json.decode(content, type=_Stored)
     except msgspec.DecodeError as error:
         raise InputError(f"Cannot read {file}: {error}. Use another --log-dir.") from None
-    raise InputError(
-        f"{file} has format version {version}, and this reagent-lite reads up to "
-        f"{FORMAT_VERSION}. Upgrade reagent-lite."
-    )
+    raise newer_format(file, version, FORMAT_VERSION)

@@ -66,7 +66,7 @@ def _engine(name: str, settings: Settings) -> Engine:
         from reagent_lite.timeline.spark.engine import SparkEngine
     except ModuleNotFoundError as error:
         raise InputError(
-            f"The Spark engine needs {error.name}: pip install 'reagent-lite[spark]'."
+            f"The Spark engine needs {error.name}. Install pyspark, or use --engine local."
         ) from error
     return SparkEngine(settings)
 
@@ -185,7 +185,8 @@ def _find(
     if _is_table(source):
         file = replace(engine.hold(source), label=table_label)
         return {file.path: file}, []
-    files, tables = {}, []
+    files: dict[str, LogFile] = {}
+    tables = []
     for pattern in _paths(source):
         found = engine.find(pattern, skipped) if pattern else None
         if found is None:

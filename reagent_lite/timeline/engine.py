@@ -55,7 +55,8 @@ class Program:
 
 
 class Engine(Protocol):
-    sql: Dialect
+    @property
+    def sql(self) -> Dialect: ...
 
     def writing(self, output: str) -> AbstractContextManager[None]:
         """The block within which the other methods run. If it succeeds, `output` appears."""

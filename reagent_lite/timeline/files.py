@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import unquote
@@ -98,7 +97,7 @@ def refuse_table_formats(folder: str, names: Iterable[str]) -> None:
 def local_file(path: Path, label: str | None = None) -> LogFile:
     # Not resolved: a link's own name and folders carry the partition values.
     absolute = os.path.normpath(path.absolute())
-    return LogFile(absolute, label or str(path), partial(path.open, "rb"))
+    return LogFile(absolute, label or str(path), lambda: path.open("rb"))
 
 
 def find_local(pattern: str, skipped: list[str]) -> list[LogFile] | None:

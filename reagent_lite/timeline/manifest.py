@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, newer_format
 from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings
 
@@ -90,10 +90,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format_version {stored['format_version']}, and this reagent-lite "
-                f"reads up to {FORMAT_VERSION}. Upgrade it, or run `reagent-lite timeline` again."
-            )
+            raise newer_format(path, stored["format_version"], FORMAT_VERSION)
         return Manifest.model_validate(stored)
     except (OSError, json.JSONDecodeError, ValidationError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Run `reagent-lite timeline` again.") from error

@@ -138,6 +138,9 @@ class Plan:
                     f"The feature {name!r} has values such as {example!r}, and is read as "
                     f"categories. If they are amounts, write them as plain numbers."
                 )
+            # In quotes, "NA" and "none" are words like any other.
+            stated = [s for s in seen if s.quoted and s.example not in ("", "NaN")]
+            texts += count(stated, "na", "missing")
             return "text" if texts or decorated else "boolean" if words else "number"
         fractions = count(seen, *_FRACTIONS) - count(seen, "infinite")
         if texts > numbers + decorated + words or (count(seen, "zero_led") and not fractions):
@@ -259,7 +262,7 @@ class Plan:
 def _convention(part: Part) -> str | None:
     """Files with one separator are taken to share a decimal mark."""
     header = part.source.first.header
-    return header and header.delimiter
+    return header.delimiter if header else None
 
 
 def _decimal_marks(survey: Survey) -> dict[str | None, Mark]:

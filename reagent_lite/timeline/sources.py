@@ -124,7 +124,7 @@ def _look(file: LogFile, size: int, known: set[str], settings: Settings) -> Memb
         return Member(file, "json", tuple(keys), encoding=encoding)
     block = next(text.blocks(file, encoding))
     header = text.find_header(block, lambda name: loose(name) in known, settings.logs.delimiter)
-    return header and Member(file, "csv", header.names, encoding=encoding, header=header)
+    return Member(file, "csv", header.names, encoding=encoding, header=header) if header else None
 
 
 def map_keys(footer: pq.FileMetaData) -> dict[int, str]:

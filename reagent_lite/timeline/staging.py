@@ -60,7 +60,7 @@ class Part:
 
     def cell(self, role: str) -> Cell | None:
         column = self.columns.get(Key(role, "cell"))
-        return column and column.cell(column.sql, column.type)
+        return column.cell(column.sql, column.type) if column else None
 
     def fields(self, role: str) -> dict[str, Cell]:
         return {
@@ -72,18 +72,17 @@ class Part:
     def items(self, role: str) -> tuple[str, Cell] | None:
         """A list of scalars, and its item as `x`."""
         column = self.columns.get(Key(role, "list"))
-        return column and (column.sql, column.cell("x", column.type.value_type))
+        return (column.sql, column.cell("x", column.type.value_type)) if column else None
 
     def candidates(self, role: str) -> tuple[str, dict[str, Cell]] | None:
         """A list of maps, and the fields of its item `x`."""
         column = self.columns.get(Key(role, "maps"))
-        return column and (
-            column.sql,
-            {
-                inner.name: column.cell(f"x.f{index}", inner.type)
-                for index, inner in enumerate(column.type.value_type)
-            },
-        )
+        if column is None:
+            return None
+        return column.sql, {
+            inner.name: column.cell(f"x.f{index}", inner.type)
+            for index, inner in enumerate(column.type.value_type)
+        }
 
     def has(self, role: str) -> bool:
         return any(key.role == role and key.form != "broken" for key in self.columns)
@@ -145,11 +144,11 @@ class Unpacked:
 def unpack(layout: Layout, raw: Mapping[str, Column], sql: Dialect, where: str) -> Unpacked:
     result = Unpacked()
     for role, features in layout.flat.items():
-        for name, column in features.items():
-            _check_scalar(raw[column].type, column, where)
-            result.columns[Key(role, "field", name)] = raw[column]
-    for name, column in layout.extras.items():
-        result.columns[Key("", "extra", name)] = raw[column]
+        for name, title in features.items():
+            _check_scalar(raw[title].type, title, where)
+            result.columns[Key(role, "field", name)] = raw[title]
+    for name, title in layout.extras.items():
+        result.columns[Key("", "extra", name)] = raw[title]
     for role, name in layout.single.items():
         column = raw[name]
         kind = kind_of(column.type, column.strings)

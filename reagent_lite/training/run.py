@@ -15,7 +15,7 @@ from torch import Tensor
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.choices import Choices
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike, sole_writer, whole_file
 from reagent_lite.training.inputs import Inputs
 from reagent_lite.training.model import PolicyNetwork, make_learner
@@ -45,10 +45,7 @@ class Run:
             )
         stored = json.loads((self._files / _PLAN).read_bytes())
         if stored.get("format_version", 0) > FORMAT_VERSION:
-            raise InputError(
-                f"The run {folder} has format version {stored['format_version']}, and this "
-                f"reagent-lite reads up to {FORMAT_VERSION}. Upgrade reagent-lite."
-            )
+            raise newer_format(f"The run {folder}", stored["format_version"], FORMAT_VERSION)
         try:
             self.plan = Plan.model_validate(stored)
         except ValidationError as error:

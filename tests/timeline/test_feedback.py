@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.timeline.logs import as_jsonl, column, endings, row, write
 
 
@@ -105,6 +107,13 @@ def test_the_services_folder_needs_no_settings(build, tmp_path):
     assert endings(found) == {"e": "truncated", "f": "terminal"}
     assert manifest.counts.not_kept == {"torn_line": 1, "after_the_end": 1, "retry": 2}
     assert manifest.counts.feedback == {"rows_read": 3, "used": 2, "torn_line": 1}
+
+
+@pytest.mark.parametrize("word", ["NA", "none"])
+def test_a_served_category_that_looks_like_a_gap_is_kept(build, tmp_path, word):
+    rows = [each | {"state_features": {"x": 1, "region": word}} for each in DECISIONS]
+    found, _ = build(write(tmp_path / "log" / "decisions-1.jsonl", rows).parent)
+    assert {each["state_features"]["region"] for each in found} == {word}
 
 
 def test_only_a_last_line_may_be_torn(refusal, tmp_path):
