@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeClassifier
 
-from reagent_lite.arrays import Bools, Floats, take_groups
+from reagent_lite.arrays import Bools, Floats, Ints, take_groups
 from reagent_lite.cpe.estimators import Values, row_mean
 from reagent_lite.cpe.hashing import hash_rows
 from reagent_lite.cpe.intervals import Estimate, bounds, mean
@@ -131,7 +131,7 @@ def propensity_excess(problem: Problem, seed: int) -> float | None:
         return None
     labels = problem.choices.candidates
     if labels.ndim > 1:
-        labels = np.arange(len(labels)) - offsets[problem.owner]
+        labels = _places(problem, seed)
     ratios = np.ones(len(problem.rows))
     for places, fit_rows in folds:
         fit_rows = fit_rows[:: 1 + len(fit_rows) // _MOST_ROWS]
@@ -154,6 +154,20 @@ def propensity_excess(problem: Problem, seed: int) -> float | None:
         ratios[np.searchsorted(problem.rows, rows)] = fitted / logged.clip(1e-30)
     ratio = row_mean(problem.steps, ratios)
     return ratio.value - 1 if ratio.value > 1 and differs(problem, ratio, 1.0, 0.005) else None
+
+
+def _places(problem: Problem, seed: int) -> Ints:
+    """[C]: each candidate's place in its row, in an order that was fixed before the choice."""
+    offsets, owner = problem.choices.offsets, problem.owner
+    places: Ints = np.arange(len(owner)) - offsets[owner]
+    taken = problem.chosen
+    if places[taken].any() and (taken != offsets[owner[taken] + 1] - 1).any():
+        return places
+    # Some loggers always list the action taken first, or last. Then the features give the order.
+    ties = np.random.default_rng(seed).random(len(owner))
+    ranked: Ints = np.empty_like(places)
+    ranked[np.lexsort((ties, *problem.choices.candidates.T[::-1], owner))] = places
+    return ranked
 
 
 def share_past_cuts(problem: Problem, values: Values, weights: Weights | None) -> float:

@@ -148,10 +148,11 @@ def _why_a_code(distinct: Floats, counts: Ints, repeats: float, role: Role) -> s
             optimize.isotonic_regression(counts[peak:], increasing=False).x,
         ]
     )
-    by_chance = np.sqrt(hill * max(2 * repeats - 1, 1)).sum()
+    clump = max(2 * repeats - 1, 1)  # the rows of the draw that a row belongs to, on average
+    by_chance = np.sqrt(hill * clump).sum()
     if np.abs(counts - hill).sum() > 0.15 * counts.sum() + by_chance:
         return ", uneven like codes"
-    thins_out = hill[-1] < max(0.2 * counts.mean(), 3 * repeats)
+    thins_out = hill[-1] < max(0.2 * counts.mean(), 3 * clump)
     if not thins_out and (role == "only_code" or len(counts) <= 32):
         return ", tailless like codes"
     return None

@@ -85,7 +85,8 @@ class Cells:
         if cell.is_string:
             return f"NOT {self.one_of(f'lower(trim({self.text(cell)}))', _NO_NUMBER)}"
         if cell.kind == "number":
-            return f"NOT isnan(CAST({cell.sql} AS DOUBLE))"
+            # Spark's isnan of null is false, where DuckDB's is null.
+            return f"{self.number(cell)} IS NOT NULL"
         return f"{cell.sql} IS NOT NULL"
 
     def number(self, cell: Cell, *, plain: bool = False) -> str:

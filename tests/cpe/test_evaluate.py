@@ -358,3 +358,22 @@ def test_horizons_cartpole_has_no_propensities(shared_data, tmp_path):
     assert (report.verdict, report.diagnostics.propensities) == ("hold", "estimated")
     assert (report.episodes, report.estimand.cut_off_episodes) == (101, 53)
     assert 50 < report.estimates["dm"].value <= 100
+
+
+@pytest.mark.parametrize("cheapest", [False, True])
+def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(cheapest, tmp_path):
+    rng = np.random.default_rng(0)
+    prices = rng.random((2000, 3))
+    offers = [[{"price": p} for p in row] for row in (np.sort(prices) if cheapest else prices)]
+    logs = pa.table(
+        {
+            "state_features": [{"budget": budget} for budget in rng.random(len(offers))],
+            "possible_actions": offers,
+            "action": [offer[0] for offer in offers],
+            "action_probability": [1 / 3] * len(offers),
+            "reward": rng.random(len(offers)),
+            "target": [[1 / 3] * 3] * len(offers),
+        }
+    )
+    report = evaluate(logs, tmp_path, target_column="target", settings={"one_step": True})
+    assert ("propensity_mismatch" in codes(report)) == cheapest

@@ -84,8 +84,11 @@ def test_every_check_sets_the_same_episodes_aside(both, tmp_path):
         pd.read_parquet(tmp_path / name / "_set_aside.parquet").sort_values("row")
         for name in ("local", "spark")
     )
-    for name in ("file", "row", "reason", "column", "mdp_id"):
+    for name in ("file", "row", "reason", "mdp_id"):
         assert other[name].fillna("").tolist() == local[name].fillna("").tolist()
+    # Of two rows that conflict, either may be the one that names the column.
+    named = [each[["reason", "column"]].value_counts().to_dict() for each in (local, other)]
+    assert named[1] == named[0]
 
 
 def test_saved_files_are_read_alike(both, tmp_path):
