@@ -41,6 +41,7 @@ def test_layering_keeps_what_the_upper_layer_does_not_state():
     ("override", "named"),
     [
         ("gama=0.9", "Did you mean 'gamma'"),
+        ("logs.ds_start=13/03/2024", "year first"),
         ("steps=9", "Did you mean 'training.steps'"),
         ("trainig.steps=9", "'trainig.steps'. Did you mean 'training.steps'"),
         ("gamma=.nan", "gamma"),

@@ -151,6 +151,8 @@ def _explain(error: ErrorDetails) -> str:
             key = next(dotted(error["input"], f"{key}."))[0]
         return f"There is no setting {key!r}. Did you mean {_nearest(key)!r}?"
     cause = error["msg"].removeprefix("Value error, ")
+    if error["type"].startswith(("date_", "datetime_")):
+        cause = "write it year first, as in 2024-01-31"
     where = f"The setting {key}" if key else "The settings"
     value = "" if isinstance(error["input"], Mapping) else f" cannot be {error['input']!r}"
     return f"{where}{value}: {cause[0].lower()}{cause[1:]}."

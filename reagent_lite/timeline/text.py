@@ -85,7 +85,7 @@ def blocks(file: LogFile, encoding: str, size: int = BLOCK_BYTES) -> Iterator[by
 
 
 def find_header(block: bytes, known: Callable[[str], bool], delimiter: str | None) -> Header | None:
-    """The line and separator that give the most known column names; failing that, the widest."""
+    """The line and separator that give the most known column names; failing that, words."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     best, best_score = None, (0, 0)
     for number, line in enumerate(block.split(b"\n", _TITLE_LINES)[:_TITLE_LINES], 1):
@@ -93,7 +93,8 @@ def find_header(block: bytes, known: Callable[[str], bool], delimiter: str | Non
             cells = next(csv.reader([line.decode()], delimiter=mark, skipinitialspace=True), [])
             names = tuple(cell.strip() for cell in cells)
             hits = sum(map(known, set(names)))
-            score = (hits if hits > 1 else 0, sum(map(bool, names)) if hits < 2 else 0)
+            words = sum(any(map(str.isalpha, name)) for name in names)
+            score = (hits, 0) if hits > 1 else (0, words or any(names))
             if score > best_score:
                 best, best_score = Header(mark, names, number), score
         if best_score[0] > 2:

@@ -290,3 +290,8 @@ def test_folders_and_globs_read_each_file_once(build, tmp_path):
 )
 def test_a_file_that_cannot_be_read_is_refused(refusal, name, content, words):
     assert words in refusal(content, name=name)
+
+
+def test_a_table_that_is_no_log_is_refused_by_its_header_and_not_by_a_row(refusal, tmp_path):
+    items = write(tmp_path / "items.csv", ",item,price\n0,0,1.5\n1,1,2.5\n")
+    assert "'item', 'price'" in refusal(items)

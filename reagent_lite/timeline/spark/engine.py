@@ -55,6 +55,7 @@ _OPTIONS = {
     "spark.sql.files.ignoreCorruptFiles": "false",
     "spark.sql.files.ignoreMissingFiles": "false",
     "spark.sql.files.maxRecordsPerFile": "0",  # it would cut episodes in two
+    "spark.sql.codegen.wholeStage": "true",
     "spark.sql.codegen.hugeMethodLimit": "8000",  # the JVM never compiles a longer method
     "spark.sql.legacy.parquet.nanosAsLong": "true",
     "spark.sql.legacy.allowHashOnMapType": "true",
@@ -131,6 +132,10 @@ class SparkEngine:
             self._storage.upload(Path(folder, "text"), f"{self._folder}/{name}")
 
     def stage(self, sources: Sequence[Source]) -> tuple[list[Part], list[int]]:
+        if any(source.first.schema is None for source in sources):
+            # Reading text takes more code than one Java method holds. Spark would find that out
+            # by trying, slowly, and print a long error before it went on.
+            self._spark.conf.set("spark.sql.codegen.wholeStage", "false")
         scans = [Scan(self._spark, source, self._copy, self._persisted) for source in sources]
         by_file = {number: size for scan in scans for number, size in scan.sizes().items()}
         sizes = [by_file[number] for number in sorted(by_file)]
