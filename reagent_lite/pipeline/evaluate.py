@@ -67,7 +67,8 @@ def evaluate(
             context.left_out["seen_in_training"] = count = int(seen.sum())
             text = f"Episodes that a bundle was trained or chosen on were left out: {count:,}."
             context.reasons.append(Reason(code="seen_episodes", text=text))
-        report = _assess(catalog, ~seen, seen, [target, *rivals], settings, context)
+        # Nor do the models see them: they would share the noise that the policy has learnt.
+        report = _assess(catalog, ~seen, np.zeros_like(seen), [target, *rivals], settings, context)
     with whole_folder(output, is_report) as folder:
         write_report(folder, report)
     note(f"Wrote {Path(output) / HTML_FILE}")

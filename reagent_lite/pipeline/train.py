@@ -133,8 +133,10 @@ def conclude(run: Run, data: Data, candidates: list[Candidate]) -> Report:
     """Export the chosen checkpoint, and evaluate that very bundle on the test episodes."""
     bundle = export_chosen(run)
     note("Evaluating it on the test episodes.")
-    test = data.parts.test
-    report = evaluate_bundle(data.catalog, test, bundle, run.plan.settings, fit_on=~test)
+    # A value model of the training episodes would share the noise that the policy has learnt.
+    report = evaluate_bundle(
+        data.catalog, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
+    )
     return finish_report(run, report, candidates)
 
 

@@ -166,3 +166,20 @@ def test_a_parametric_policy_scores_candidates_that_it_never_saw(tmp_path):
     assert rl.Policy(tmp_path).act({"budget": 0.3}, many)["action"]["price"] == pytest.approx(
         0.3, abs=0.1
     )
+
+
+def test_noise_that_the_policy_has_learnt_is_no_lift_to_the_value_model(tmp_path):
+    rng, rows = np.random.default_rng(0), 20_000
+    logs = pa.table(
+        {
+            "state_features": [{"group": f"g{n}"} for n in rng.integers(30, size=rows)],
+            "action": rng.integers(10, size=rows).astype(str),
+            "action_probability": np.full(rows, 1 / 10),
+            "reward": rng.normal(size=rows),
+        }
+    )
+    settings = {"one_step": True, "training": {"steps": 1000, "candidates": 1, "weight_decay": 0}}
+    trained = rl.train_offline(logs, tmp_path / "run", settings=settings)
+    again = rl.evaluate(logs, tmp_path / "again", policy=tmp_path / "run", settings=settings)
+    for report in trained, again:
+        assert report.estimates["dm"].value < 0.1  # the truth is 0; the training rows say 0.15
