@@ -275,7 +275,13 @@ def cartpole_logs(
     seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000, cut: int = 200
 ) -> pa.Table:
     """`far`: a random logger, and targets of three skills that are all far better."""
-    logger, target = _cartpole_policies(kind, far)
+    return cartpole_under(*_cartpole_policies(kind, far), episodes, seed, cut)
+
+
+def cartpole_under(
+    logger: tuple[float, float], target: tuple[float, float], episodes: int, seed: int, cut: int
+) -> pa.Table:
+    """Each policy is a skill and a bias."""
     columns = balance(lambda states: pushes(states, *logger), episodes, seed, cut)
     states = columns.pop("states").astype(np.float64)
     features = pa.StructArray.from_arrays(list(states.T), ["x", "speed", "angle", "spin"])

@@ -34,7 +34,8 @@ def evaluate(
 
     settings = load_settings(config, overrides or ())
 
-    from reagent_lite.cpe.report import print_report
+    from reagent_lite.console import note
+    from reagent_lite.cpe.report import HTML_FILE, print_report
     from reagent_lite.pipeline import evaluate as stage
 
     report = stage.evaluate(
@@ -45,6 +46,7 @@ def evaluate(
         baseline=baseline,
         settings=settings,
     )
+    note(f"Wrote {output / HTML_FILE}")
     print_report(report)
     if gate and report.verdict != "ship":
         raise typer.Exit(3)

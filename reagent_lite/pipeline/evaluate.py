@@ -14,7 +14,7 @@ from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import note, warn
 from reagent_lite.cpe import policies
 from reagent_lite.cpe.assess import Context, assess
-from reagent_lite.cpe.report import HTML_FILE, Reason, Report, is_report, write_report
+from reagent_lite.cpe.report import Reason, Report, is_report, write_report
 from reagent_lite.cpe.seen import find_seen
 from reagent_lite.dataset.catalog import ARRAY_COLUMNS, Catalog
 from reagent_lite.dataset.convert import to_episodes
@@ -71,7 +71,6 @@ def evaluate(
         report = _assess(catalog, ~seen, np.zeros_like(seen), [target, *rivals], settings, context)
     with whole_folder(output, is_report) as folder:
         write_report(folder, report)
-    note(f"Wrote {Path(output) / HTML_FILE}")
     return report
 
 

@@ -134,7 +134,7 @@ def _run_trial(trial: optuna.Trial, folder: Path, data: Data, settings: Settings
     def score(checkpoint: Checkpoint) -> None:
         low = score_checkpoints([(run, checkpoint)], data)[0].low
         if low is None:
-            raise ModelError("the validation episodes give no lower bound; gather more episodes")
+            return
         bounds[checkpoint] = low
         trial.report(low, len(bounds))
         if checkpoint.step < run.plan.recipe(checkpoint.recipe).steps and trial.should_prune():
@@ -142,7 +142,13 @@ def _run_trial(trial: optuna.Trial, folder: Path, data: Data, settings: Settings
 
     lead(run, data, team, score)
     progress, _ = run.load_progress()
-    progress.chosen = max(in_order_of_preference(run, progress), key=bounds.__getitem__)
+    scored = [each for each in in_order_of_preference(run, progress) if each in bounds]
+    if not scored:
+        raise ModelError(
+            "the validation episodes give no lower bound: they are too few, or the policy leaves "
+            "the states of these narrow logs. Gather more episodes, or set training.safeguard"
+        )
+    progress.chosen = max(scored, key=bounds.__getitem__)
     run.save_progress(progress)
     return bounds[progress.chosen]
 

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchmarks.cpe_accuracy import as_arrays
-from benchmarks.cpe_problems import cartpole_logs, states_in, with_column
+from benchmarks.cpe_problems import cartpole_logs, cartpole_under, states_in, with_column
 from reagent_lite.cpe.problem import pose
 from reagent_lite.cpe.selection import Score, choose, score_policies
 from reagent_lite.cpe.value_model import fit_values
@@ -190,6 +190,7 @@ def scores_of(mdp, logger, policies, episodes, gamma=GAMMA):
 def test_selection_by_weights():
     scores = scores_of(MDP, LOGGER, [WORSE, LOGGER, BETTER], 4000)
     assert choose(scores) == 2
+    assert choose([scores[0], Score(None, None), scores[2]]) == 2
     assert scores[2].low < MDP.value(BETTER, GAMMA) < 2 * scores[2].value - scores[2].low + 0.1
 
 
@@ -201,6 +202,18 @@ def test_selection_where_no_logged_episode_follows_the_best_policy_far():
     )
     assert choose(scores) == 1
     assert scores[1].value == approx(cliff.value(best, 0.99), rel=0.01)
+
+
+@pytest.mark.parametrize("skill", [0.73, 0.95], ids=["seldom falls", "never falls"])
+def test_selection_on_expert_logs_does_not_favour_a_policy_that_leaves_them(skill):
+    arrays, expert, normalization = as_arrays(cartpole_under((skill, 0), (0.99, 0), 100, 0, 300))
+    always_right = np.tile([0.0, 1.0], len(arrays.states))  # falls within ten steps
+    validation = np.arange(len(arrays)) % 4 == 0
+    policies = [expert, always_right]
+    scores = score_policies(arrays, validation, policies, normalization, load_settings())
+    assert scores[0].value == approx(100, rel=0.05)
+    assert choose(scores) == 0
+    assert scores[1].low is None if skill < 0.9 else scores[1].low < scores[0].low - 1
 
 
 def test_selection_keeps_the_first_without_evidence():
