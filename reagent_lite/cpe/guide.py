@@ -16,7 +16,7 @@ from reagent_lite.cpe.problem import Problem
 
 _WIDTH, _BATCH, _ROUNDS, _UPDATES_A_ROUND = 64, 256, 16, 50
 _FEWEST_ROWS = 500
-_AT_ONCE = 50_000
+_AT_ONCE = 8000
 
 
 def guide(
@@ -31,7 +31,7 @@ def guide(
     _fit(network, problem.chosen[rows], torch.tensor(targets, dtype=torch.float32), rng)
     pieces = np.array_split(np.arange(len(problem.owner)), 1 + len(problem.owner) // _AT_ONCE)
     with torch.no_grad():
-        return np.concatenate([network(piece).numpy() for piece in pieces])
+        return np.concatenate([network.predict(piece).numpy() for piece in pieces])
 
 
 class _Network(nn.Module):
@@ -53,6 +53,15 @@ class _Network(nn.Module):
     def forward(self, candidates: Ints) -> Tensor:
         states = self._features.index_select(0, torch.from_numpy(self._owner[candidates]))
         joined = self.state(states) + self.action(torch.from_numpy(self._actions[candidates]))
+        predicted: Tensor = self.rest(joined)
+        return predicted
+
+    def predict(self, neighbours: Ints) -> Tensor:
+        """As `forward` for a run of candidates, but each of their states is read only once."""
+        owners = self._owner[neighbours]
+        states = self.state(self._features[owners[0] : owners[-1] + 1])
+        joined = states.index_select(0, torch.from_numpy(owners - owners[0]))
+        joined += self.action(torch.from_numpy(self._actions[neighbours]))
         predicted: Tensor = self.rest(joined)
         return predicted
 
