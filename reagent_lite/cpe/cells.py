@@ -3,10 +3,11 @@
 Where pairs repeat, each is a cell of its own. Otherwise the cells are the leaves of trees.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from reagent_lite.arrays import Floats, Hashes, Ints
-from reagent_lite.cpe.guide import guide
 from reagent_lite.cpe.hashing import hash_rows, mix
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.trees import Trees
@@ -29,7 +30,6 @@ class Cells:
             scaled = (step - step.mean()) / (step.std() or 1.0)
             self._features = np.column_stack([self._features, scaled.astype(np.float32)])
         self._pair = self._repeated_pairs(keys)
-        self._trees = Trees(problem, self._features)
 
     @property
     def exact(self) -> bool:
@@ -39,11 +39,12 @@ class Cells:
     def learn(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> None:
         """Give the trees that follow a network's predictions of these targets to split on."""
         if not self.exact:
-            self._trees.hints = guide(self._problem, self._features, rows, targets, rng)
+            self._trees.learn(rows, targets, rng)
 
     def forget(self) -> None:
         """Drop what was learnt, which may have come from the rows that are scored next."""
-        self._trees.hints = np.zeros((len(self._problem.owner), 0), dtype=np.float32)
+        if not self.exact:
+            self._trees.forget()
 
     def partition(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> Ints:
         """[C]: each candidate's cell, from 0. Trees split to predict the `targets` of `rows`."""
@@ -59,6 +60,10 @@ class Cells:
             best = np.maximum.reduceat(ranks, problem.choices.offsets[:-1])[problem.owner[unfitted]]
             cells[unfitted] = np.where(best >= 0, best % len(sizes), sizes.argmax())
         return cells
+
+    @cached_property
+    def _trees(self) -> Trees:
+        return Trees(self._problem, self._features)
 
     def _repeated_pairs(self, states: Hashes) -> Ints | None:
         problem = self._problem

@@ -52,17 +52,18 @@ class _Network(nn.Module):
 
     def forward(self, candidates: Ints) -> Tensor:
         states = self._features.index_select(0, torch.from_numpy(self._owner[candidates]))
-        joined = self.state(states) + self.action(torch.from_numpy(self._actions[candidates]))
-        predicted: Tensor = self.rest(joined)
-        return predicted
+        return self._finish(self.state(states), candidates)
 
     def predict(self, neighbours: Ints) -> Tensor:
         """As `forward` for a run of candidates, but each of their states is read only once."""
         owners = self._owner[neighbours]
         states = self.state(self._features[owners[0] : owners[-1] + 1])
-        joined = states.index_select(0, torch.from_numpy(owners - owners[0]))
-        joined += self.action(torch.from_numpy(self._actions[neighbours]))
-        predicted: Tensor = self.rest(joined)
+        repeated = states.index_select(0, torch.from_numpy(owners - owners[0]))
+        return self._finish(repeated, neighbours)
+
+    def _finish(self, states: Tensor, candidates: Ints) -> Tensor:
+        states += self.action(torch.from_numpy(self._actions[candidates]))
+        predicted: Tensor = self.rest(states)
         return predicted
 
 

@@ -12,6 +12,7 @@ from sklearn.tree import ExtraTreeRegressor
 from threadpoolctl import ThreadpoolController
 
 from reagent_lite.arrays import Floats, Ints
+from reagent_lite.cpe.guide import guide
 from reagent_lite.cpe.problem import Problem
 
 _MOST_TREES = 64
@@ -32,8 +33,13 @@ class Trees:
         self._problem, self._features = problem, features
         self._tree_of = _tree_of(problem)
         self._libraries = ThreadpoolController()
-        self.hints = np.zeros((len(problem.owner), 0), dtype=np.float32)
-        """[C, any]: more to split on."""
+        self.forget()
+
+    def learn(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> None:
+        self._hints = guide(self._problem, self._features, rows, targets, rng)
+
+    def forget(self) -> None:
+        self._hints = np.zeros((len(self._problem.owner), 0), dtype=np.float32)
 
     def leaves(self, rows: Ints, targets: Floats, rng: np.random.Generator) -> Ints:
         """[C]: each candidate's leaf in new trees, or 0 if its action is in none of the `rows`."""
@@ -94,7 +100,7 @@ class Trees:
 
     def _own_inputs(self, candidates: Ints) -> NDArray[Any]:
         """What a tree sees of candidates besides their states."""
-        actions, hints = self._problem.choices.candidates, self.hints.take(candidates, axis=0)
+        actions, hints = self._problem.choices.candidates, self._hints.take(candidates, axis=0)
         return np.hstack([actions[candidates], hints]) if actions.ndim > 1 else hints
 
 
