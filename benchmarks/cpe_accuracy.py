@@ -20,9 +20,9 @@ from reagent_lite.console import messages
 from reagent_lite.cpe.assess import Context, assess
 from reagent_lite.cpe.outcomes import NAMES
 from reagent_lite.cpe.report import Interval, Report
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.encode import is_text
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.encode import is_text
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization, fit_table
 from reagent_lite.pipeline.evaluate import evaluate
 from reagent_lite.settings import load_settings

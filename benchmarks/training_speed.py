@@ -22,8 +22,8 @@ import pandas as pd
 import torch
 
 import reagent_lite as rl
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.pipeline.planning import Data, create_run
 from reagent_lite.pipeline.train import lead
 from reagent_lite.timeline import open_transitions
@@ -72,8 +72,8 @@ def product_limit(width: int) -> float:
 def speeds(python: str, work: Path, repeats: int) -> None:
     print("| network | d3rlpy | ours | ratio | ours, block 1 | product limit | share |")
     with open_transitions(work / "logs.parquet") as transitions:
-        catalog = Catalog(transitions)
-        data = Data(catalog, split_episodes(catalog, rl.load_settings().split))
+        dataset = Dataset(transitions)
+        data = Data(dataset, split_episodes(dataset, rl.load_settings().split))
         for width, steps in [(64, 5000), (256, 3000)]:
             rounds = [
                 (

@@ -4,6 +4,7 @@ The names here are the public API; the modules behind them are not. Each is impo
 use, so that a process which only serves loads neither torch nor Spark.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,9 @@ _HOMES = {
     "tune": "pipeline.tune",
 }
 __all__ = list(_HOMES)
+
+# Without a handler, Python would print the warnings of a program that has not set up logging.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:

@@ -12,9 +12,9 @@ from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.errors import ModelError
-from reagent_lite.output import whole_folder
+from reagent_lite.output import atomic_folder
 from reagent_lite.training.model import PolicyNetwork
 from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.run import Run
@@ -27,7 +27,7 @@ def export_checkpoint(
     run: Run, checkpoint: Checkpoint, output: Path, exploration: Exploration
 ) -> BundleManifest:
     policy, settings = run.policy(checkpoint), run.plan.settings
-    with whole_folder(output, is_bundle) as scratch:
+    with atomic_folder(output, is_bundle) as scratch:
         manifest = write_bundle(
             scratch,
             to_onnx(policy),

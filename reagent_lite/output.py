@@ -28,7 +28,7 @@ def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
 
 
 @contextmanager
-def whole_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
+def atomic_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
     """Yield a scratch folder that takes the place of `path` if the block succeeds."""
     folder = Path(path).resolve()
     check_replaceable(folder, is_ours)
@@ -46,7 +46,7 @@ def whole_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterator[Pa
 
 
 @contextmanager
-def whole_file(path: PathLike) -> Iterator[Path]:
+def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that, once written and flushed to disk, takes the place of `path`."""
     file = Path(path).resolve()
     if file.is_dir():
@@ -59,7 +59,7 @@ def whole_file(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def sole_writer(marker: Path) -> Iterator[None]:
+def exclusive_lock(marker: Path) -> Iterator[None]:
     """Hold a lock on an existing file for its folder's sake. It ends with the process."""
     with marker.open("rb") as lock:
         if sys.platform != "win32":

@@ -21,7 +21,7 @@ class Exploration(BaseModel):
     noise: float | None = None
 
 
-def keep_familiar(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
+def bcq_filter(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
     """Discrete BCQ (Fujimoto et al. 2019): rule out, with -inf, each action that the logger's
     imitation finds less than `threshold` times as likely as the likeliest one on offer."""
     familiar = imitation >= _greatest(imitation, offsets) + np.log(threshold)

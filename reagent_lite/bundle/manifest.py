@@ -8,9 +8,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reagent_lite.bundle.exploration import Exploration
+from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike
-from reagent_lite.schema import Schema
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -41,7 +41,7 @@ class BundleManifest(BaseModel):
     inputs: Schema
     exploration: Exploration
     filter_threshold: float | None = None
-    """When set, the graph also gives `imitation`, and `keep_familiar` is applied."""
+    """When set, the graph also gives `imitation`, and `bcq_filter` is applied."""
     checksums: dict[str, str]
     """SHA-256 by file name."""
     trained_on: TrainedOn | None = None

@@ -18,7 +18,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats, owners_of
-from reagent_lite.bundle.exploration import SquashedNormal, keep_familiar, probabilities
+from reagent_lite.bundle.exploration import SquashedNormal, bcq_filter, probabilities
 from reagent_lite.bundle.manifest import (
     GRAPH_FILE,
     checksum,
@@ -26,7 +26,7 @@ from reagent_lite.bundle.manifest import (
     model_version,
     read_manifest,
 )
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
 
@@ -82,7 +82,7 @@ class Bundle:
         scores = q_values = outputs[0]
         threshold = self.manifest.filter_threshold
         if threshold is not None:
-            scores = keep_familiar(q_values, outputs[1], choices.offsets, threshold)
+            scores = bcq_filter(q_values, outputs[1], choices.offsets, threshold)
         return q_values, probabilities(scores, choices.offsets, self.manifest.exploration)
 
     def distribution(self, states: Floats) -> SquashedNormal:

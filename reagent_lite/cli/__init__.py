@@ -7,12 +7,14 @@ import sys
 
 from reagent_lite.cli import environments, evaluation, features, logs, serving, training
 from reagent_lite.cli.app import app
+from reagent_lite.console import show_progress
 from reagent_lite.errors import InputError, ModelError
 
 __all__ = ["environments", "evaluation", "features", "logs", "main", "serving", "training"]
 
 
 def main() -> None:
+    show_progress()
     try:
         app(prog_name="reagent-lite")
     except (InputError, ModelError) as error:

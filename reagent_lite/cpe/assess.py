@@ -24,7 +24,7 @@ from reagent_lite.cpe.report import (
 )
 from reagent_lite.cpe.value_model import ValueModel, fit_values
 from reagent_lite.cpe.verdict import Evidence, Support, judge
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from reagent_lite.arrays import Floats, Hashes, Ints
-from reagent_lite.cpe.hashing import hash_rows, mix
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.trees import Trees
+from reagent_lite.data.hashing import hash_rows, mix
 
 _ROWS_A_PAIR = 20  # a table needs this many rows for each distinct pair, on average
 

@@ -9,12 +9,12 @@ from sklearn.tree import DecisionTreeClassifier
 
 from reagent_lite.arrays import Bools, Floats, Ints, take_groups
 from reagent_lite.cpe.estimators import Values, row_mean
-from reagent_lite.cpe.hashing import hash_rows
 from reagent_lite.cpe.intervals import Estimate, bounds, mean
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.propensities import Propensities
 from reagent_lite.cpe.report import Histogram
 from reagent_lite.cpe.weights import Weights
+from reagent_lite.data.hashing import hash_rows
 
 BEYOND_CHANCE = 0.999
 """The level of the interval by which a diagnostic tells a fault from bad luck."""

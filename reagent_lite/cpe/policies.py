@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, take_groups
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
 from reagent_lite.cpe.problem import Policy
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.encode import to_numpy
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.encode import to_numpy
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.timeline import TableSchema
 
@@ -105,7 +105,9 @@ def named_actions(table: pa.Table, column: str) -> set[str]:
     return {str(name) for cell in maps for name, chance in cell.items() if chance}
 
 
-def of_column(table: pa.Table, column: str, episodes: Episodes, *, needed: Ints) -> Floats:
+def probabilities_from_column(
+    table: pa.Table, column: str, episodes: Episodes, *, needed: Ints
+) -> Floats:
     """The probabilities in a column. A fault in a `needed` row is an error; in others, NaN."""
     assert episodes.choices is not None
     offsets, actions = episodes.choices.offsets.tolist(), episodes.schema.actions

@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal
-from reagent_lite.choices import Choices
 from reagent_lite.cpe.weights import Steps
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization, Transform
 from reagent_lite.normalization.module import Normalizer
 from reagent_lite.settings import Settings

@@ -12,10 +12,10 @@ from reagent_lite.cpe.predictions import Predictions
 from reagent_lite.cpe.problem import Policy, pose
 from reagent_lite.cpe.propensities import find_propensities, weigh
 from reagent_lite.cpe.value_model import fit_values
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
-from reagent_lite.training.recipes import logger_is_narrow
+from reagent_lite.training.recipes import behavior_policy_is_narrow
 
 _EVIDENCE = 0.9  # the level of the paired interval that must lie above zero
 _LEAST_SPREAD = 0.25  # of the logger's own, on narrow logs
@@ -63,7 +63,7 @@ def score_policies(
     least = settings.gate.min_effective_sample_size
     weighted = sum(each.effective_sample_size >= least for each in weights) == len(policies)
     used = weights if weighted else [None] * len(policies)
-    logger = [problem.logger] if not weighted and logger_is_narrow(episodes) else []
+    logger = [problem.logger] if not weighted and behavior_policy_is_narrow(episodes) else []
     model = fit_values(
         problem,
         [*problem.policies, *logger],

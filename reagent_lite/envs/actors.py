@@ -10,10 +10,10 @@ import numpy as np
 from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabilities
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.envs.adapter import Adapter, Record, encode
 from reagent_lite.errors import InputError
-from reagent_lite.schema import Feature, Schema
 
 
 @dataclass(slots=True)
@@ -59,15 +59,17 @@ class RandomActor:
         return Decision(offer[index], chance, index, [chance] * len(offer))
 
 
-Behaviour = Callable[[Floats, Choices | None], Floats | SquashedNormal]
+ActionProbabilities = Callable[[Floats, Choices | None], Floats | SquashedNormal]
 """From encoded states and their choices: each candidate's chance, or a continuous distribution."""
 
 
 class ModelActor:
     """Draws actions from what a model with these inputs would serve."""
 
-    def __init__(self, inputs: Schema, behaviour: Behaviour, adapter: Adapter, seed: int) -> None:
-        self.behaviour, self._adapter = behaviour, adapter
+    def __init__(
+        self, inputs: Schema, action_probabilities: ActionProbabilities, adapter: Adapter, seed: int
+    ) -> None:
+        self.action_probabilities, self._adapter = action_probabilities, adapter
         self._rng = np.random.default_rng(seed)
         self.inputs = inputs = fitted_inputs(inputs, adapter)
         # Horizon describes the discrete actions of a parametric policy by one flag each. A flag
@@ -81,7 +83,7 @@ class ModelActor:
     def decide(self, states: list[Record], offers: list[Any]) -> list[Decision]:
         encoded = encode(states, self.inputs.state_features)
         if self.inputs.action_kind == "continuous":
-            served = self.behaviour(encoded, None)
+            served = self.action_probabilities(encoded, None)
             assert isinstance(served, SquashedNormal)
             return self._continuous(served)
         offsets = offsets_of(np.array([len(offer) for offer in offers]))
@@ -98,7 +100,7 @@ class ModelActor:
         if not np.diff(choices.offsets).all():
             raise _misfit(self._adapter, "a state offers no action that the bundle knows")
         chances = np.zeros(len(offered))
-        chances[known] = np.asarray(self.behaviour(encoded, choices))
+        chances[known] = np.asarray(self.action_probabilities(encoded, choices))
         # The winner of a race of exponential clocks is a draw from each state's distribution.
         speeds = (chances / self._rng.exponential(size=len(chances))).tolist()
         listed, decisions = chances.tolist(), []
@@ -126,7 +128,9 @@ class BundleActor(ModelActor):
     """A bundle, with the exploration that it is served with unless `greedy`."""
 
     def __init__(self, bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -> None:
-        def behaviour(states: Floats, choices: Choices | None) -> Floats | SquashedNormal:
+        def action_probabilities(
+            states: Floats, choices: Choices | None
+        ) -> Floats | SquashedNormal:
             if choices is None:
                 distribution = bundle.distribution(states)
                 return replace(distribution, std=0.0) if greedy else distribution
@@ -137,7 +141,7 @@ class BundleActor(ModelActor):
             scores = q_values if bundle.manifest.exploration.epsilon == 1 else served
             return probabilities(scores, choices.offsets, Exploration(epsilon=0))
 
-        super().__init__(bundle.manifest.inputs, behaviour, adapter, seed)
+        super().__init__(bundle.manifest.inputs, action_probabilities, adapter, seed)
 
 
 def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:

@@ -10,10 +10,11 @@ import pyarrow as pa
 from gymnasium import spaces
 
 from reagent_lite.arrays import Floats
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.encode import encode_features
+from reagent_lite.data.schema import Feature
 from reagent_lite.envs.spaces import MISSING, Amount, Named
 from reagent_lite.errors import InputError
-from reagent_lite.schema import ActionKind, Feature
 from reagent_lite.timeline.manifest import FeatureType
 
 Env = gymnasium.Env[Any, Any]

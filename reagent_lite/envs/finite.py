@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.encode import encode_features
 from reagent_lite.output import PathLike
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from reagent_lite.errors import InputError
-from reagent_lite.output import PathLike, whole_file
+from reagent_lite.output import PathLike, atomic_file
 
 Rows = list[dict[str, Any]]
 
@@ -30,7 +30,7 @@ def write_logs(chunks: Iterable[Rows], output: PathLike) -> None:
             f"The name {output} does not say which format to write. End it in .parquet, .jsonl or "
             ".csv; the last two may be followed by .gz, .bz2 or .zst."
         )
-    with whole_file(output) as file:
+    with atomic_file(output) as file:
         if is_parquet:
             return _write_parquet(chunks, file)
         with pa.output_stream(file, compression=compression) as stream:

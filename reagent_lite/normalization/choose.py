@@ -11,10 +11,10 @@ import numpy as np
 from scipy import optimize, special
 
 from reagent_lite.arrays import Floats, Ints
+from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Kind, Transform
-from reagent_lite.schema import Feature
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 
 Role = Literal["whole_state", "only_code", "one_of_many"]

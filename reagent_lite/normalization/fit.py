@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Bools
-from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError
 from reagent_lite.normalization.choose import choose, role_among
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Normalization, Transform
-from reagent_lite.schema import Feature, Schema
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.settings.normalization import Override
 from reagent_lite.timeline import TableSchema
@@ -24,13 +24,13 @@ _ACTION_COLUMN = {"discrete": [], "parametric": ["possible_actions"], "continuou
 
 
 def fit_normalization(
-    catalog: Catalog, chosen: Bools, settings: SettingsLike = None
+    dataset: Dataset, chosen: Bools, settings: SettingsLike = None
 ) -> Normalization:
     """The transforms that suit the chosen episodes."""
     settings = load_settings(settings)
-    schema = catalog.manifest.table
-    tables = catalog.stream(chosen, ["state_features", *_ACTION_COLUMN[schema.action_kind]])
-    return _fit(tables, catalog.rows(chosen), schema, settings)
+    schema = dataset.manifest.table
+    tables = dataset.stream(chosen, ["state_features", *_ACTION_COLUMN[schema.action_kind]])
+    return _fit(tables, dataset.rows(chosen), schema, settings)
 
 
 def fit_table(table: pa.Table, schema: TableSchema, settings: SettingsLike = None) -> Normalization:

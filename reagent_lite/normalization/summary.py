@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Floats, Ints
-from reagent_lite.dataset.encode import to_numpy
+from reagent_lite.data.encode import to_numpy
 
 _HUGE = 1e150  # a square must not overflow: anything larger is as good as infinite
 

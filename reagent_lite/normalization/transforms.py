@@ -4,8 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import newer_format
-from reagent_lite.schema import Feature, Schema
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from reagent_lite.cpe.selection import Score, score_policies
-from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.data.convert import to_episodes
 from reagent_lite.pipeline.planning import Data
 from reagent_lite.training.plan import Checkpoint, Progress
 from reagent_lite.training.run import Run
@@ -31,14 +31,16 @@ def in_order_of_preference(run: Run, progress: Progress) -> list[Checkpoint]:
 def score_checkpoints(checkpoints: Sequence[tuple[Run, Checkpoint]], data: Data) -> list[Score]:
     """The runs share their inputs and what is estimated. The test episodes play no part."""
     run = checkpoints[0][0]
-    catalog, settings = data.catalog, run.plan.settings
-    rows = min(_MAX_ROWS, catalog.rows_that_fit(settings.memory_gb))
-    scored = catalog.sample(data.parts.validation, rows // 2)
-    used = scored | catalog.sample(data.parts.train, max(rows - catalog.rows(scored), 1))
+    dataset, settings = data.dataset, run.plan.settings
+    rows = min(_MAX_ROWS, dataset.rows_that_fit(settings.memory_gb))
+    scored = dataset.sample(data.parts.validation, rows // 2)
+    used = scored | dataset.sample(data.parts.train, max(rows - dataset.rows(scored), 1))
     normalization = run.plan.normalization
-    episodes = to_episodes(catalog.read(used), normalization.inputs)
+    episodes = to_episodes(dataset.read(used), normalization.inputs)
     policies = [
-        own.policy(checkpoint).behaviour(episodes.states, episodes.choices, own.plan.exploration)
+        own.policy(checkpoint).action_probabilities(
+            episodes.states, episodes.choices, own.plan.exploration
+        )
         for own, checkpoint in checkpoints
     ]
     return score_policies(episodes, np.asarray(scored[used]), policies, normalization, settings)

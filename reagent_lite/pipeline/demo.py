@@ -10,7 +10,7 @@ from typing import Any
 from reagent_lite.console import results
 from reagent_lite.cpe.report import HTML_FILE, Report, print_report
 from reagent_lite.envs import notification
-from reagent_lite.output import PathLike, whole_file
+from reagent_lite.output import PathLike, atomic_file
 from reagent_lite.pipeline.collect import collect
 from reagent_lite.pipeline.train import DEMO_LOGS, check_output, train_offline
 from reagent_lite.serving.child import running_service
@@ -32,7 +32,7 @@ def demo(output: PathLike = "runs/demo") -> Report:
         logs = Path(scratch) / DEMO_LOGS
         collect("reagent_lite/Notification-v0", _ROWS, logs)
         report = train_offline(logs, folder, overwrite=True)
-        with whole_file(folder / logs.name) as copy:
+        with atomic_file(folder / logs.name) as copy:
             copy.write_bytes(logs.read_bytes())
     assert report is not None and report.headline is not None
     print_report(report)

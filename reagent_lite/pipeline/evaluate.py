@@ -15,12 +15,12 @@ from reagent_lite.console import note, warn
 from reagent_lite.cpe import policies
 from reagent_lite.cpe.assess import Context, assess
 from reagent_lite.cpe.report import Reason, Report, is_report, write_report
-from reagent_lite.cpe.seen import find_seen
-from reagent_lite.dataset.catalog import ARRAY_COLUMNS, Catalog
-from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
+from reagent_lite.data.seen import find_seen
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import fit_normalization
-from reagent_lite.output import PathLike, check_replaceable, whole_folder
+from reagent_lite.output import PathLike, atomic_folder, check_replaceable
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
 
@@ -53,14 +53,14 @@ def evaluate(
             rivals = [Bundle(baseline)]
             context.baseline_name = rivals[0].manifest.model_version
     with open_transitions(data, settings) as transitions:
-        catalog = Catalog(transitions)
-        seen = np.zeros(len(catalog), dtype=bool)
+        dataset = Dataset(transitions)
+        seen = np.zeros(len(dataset), dtype=bool)
         for role, bundle in zip(("policy", "baseline"), [target, *rivals], strict=False):
             if isinstance(bundle, Bundle):
-                seen |= _seen_by(bundle, role, catalog, context)
+                seen |= _seen_by(bundle, role, dataset, context)
         if seen.all():
             raise InputError(
-                f"All {len(catalog):,} episodes of these logs were used to train or choose the "
+                f"All {len(dataset):,} episodes of these logs were used to train or choose the "
                 "policy or its baseline, so they would flatter it. Evaluate on newer logs."
             )
         if seen.any():
@@ -68,14 +68,14 @@ def evaluate(
             text = f"Episodes that a bundle was trained or chosen on were left out: {count:,}."
             context.reasons.append(Reason(code="seen_episodes", text=text))
         # Nor do the models see them: they would share the noise that the policy has learnt.
-        report = _assess(catalog, ~seen, np.zeros_like(seen), [target, *rivals], settings, context)
-    with whole_folder(output, is_report) as folder:
+        report = _assess(dataset, ~seen, np.zeros_like(seen), [target, *rivals], settings, context)
+    with atomic_folder(output, is_report) as folder:
         write_report(folder, report)
     return report
 
 
 def evaluate_bundle(
-    catalog: Catalog,
+    dataset: Dataset,
     chosen: Bools,
     bundle: Bundle,
     settings: Settings,
@@ -84,7 +84,7 @@ def evaluate_bundle(
 ) -> Report:
     """The report on the `chosen` episodes. The value models may also use those of `fit_on`."""
     spare = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
-    return _assess(catalog, chosen, spare, [bundle], settings, Context())
+    return _assess(dataset, chosen, spare, [bundle], settings, Context())
 
 
 def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
@@ -101,10 +101,10 @@ def _suggest(name: str, known: Iterable[str], otherwise: str) -> str:
     return f"Did you mean {near[0]!r}?" if near else otherwise
 
 
-def _seen_by(bundle: Bundle, role: str, catalog: Catalog, context: Context) -> Bools:
+def _seen_by(bundle: Bundle, role: str, dataset: Dataset, context: Context) -> Bools:
     manifest = bundle.manifest
     if SEEN_FILE in manifest.checksums:
-        seen, namesakes = find_seen(catalog, bundle.read(SEEN_FILE))
+        seen, namesakes = find_seen(dataset, bundle.read(SEEN_FILE))
         if namesakes:
             context.warnings.append(
                 f"{namesakes:,} episodes share an mdp_id with one that the {role} was trained on, "
@@ -117,11 +117,11 @@ def _seen_by(bundle: Bundle, role: str, catalog: Catalog, context: Context) -> B
             "be left out, and any that are here flatter it. Export it again from its run."
         )
         context.reasons.append(Reason(code="seen_unknown", text=text, blocks=True))
-    return np.zeros(len(catalog), dtype=bool)
+    return np.zeros(len(dataset), dtype=bool)
 
 
 def _assess(
-    catalog: Catalog,
+    dataset: Dataset,
     chosen: Bools,
     spare: Bools,
     sources: Sequence[Bundle | str],
@@ -134,15 +134,15 @@ def _assess(
         context.model_version = target.manifest.model_version
         unset = {"gamma", "time_unit"} - settings.model_fields_set
         settings = settings.model_copy(update=target.manifest.model_dump(include=unset))
-    _check(catalog, sources, settings, context)
-    scored, spare = _within_memory(catalog, chosen, spare, settings, context)
+    _check(dataset, sources, settings, context)
+    scored, spare = _within_memory(dataset, chosen, spare, settings, context)
     read = scored | spare
     extras = ["model_version", "action_probabilities", *(s for s in sources if isinstance(s, str))]
-    table = catalog.read(read, [*ARRAY_COLUMNS, *extras])
+    table = dataset.read(read, [*ARRAY_COLUMNS, *extras])
     # The run's overrides may name features that these logs lack, and these transforms serve
     # only the value models.
     plain = settings.model_copy(update={"normalization": Settings().normalization})
-    normalization = fit_normalization(catalog, read, plain)
+    normalization = fit_normalization(dataset, read, plain)
     actions = _all_actions(table, normalization.inputs.actions, sources)
     episodes = to_episodes(table, normalization.inputs.model_copy(update={"actions": actions}))
 
@@ -158,27 +158,29 @@ def _assess(
     rows = np.flatnonzero(scored[episodes.episode_of_row])
     context.model_versions = _model_versions(table, rows)
     if "action_probabilities" in table.column_names and episodes.choices is not None:
-        context.logger = policies.of_column(
+        context.logger = policies.probabilities_from_column(
             table, "action_probabilities", episodes, needed=rows[:0]
         )
     candidates = [
         policies.of_bundle(source, table, episodes)
         if isinstance(source, Bundle)
-        else policies.of_column(table, source, episodes, needed=np.arange(episodes.rows))
+        else policies.probabilities_from_column(
+            table, source, episodes, needed=np.arange(episodes.rows)
+        )
         for source in sources
     ]
     del table
     for text in context.warnings:
         warn(text)
-    context.warnings += catalog.manifest.warnings
+    context.warnings += dataset.manifest.warnings
     note(f"Evaluating on {int(scored.sum()):,} episodes ({len(rows):,} rows)")
     return assess(episodes, scored, candidates, normalization, settings, context)
 
 
 def _check(
-    catalog: Catalog, sources: Sequence[Bundle | str], settings: Settings, context: Context
+    dataset: Dataset, sources: Sequence[Bundle | str], settings: Settings, context: Context
 ) -> None:
-    logs = catalog.manifest.table
+    logs = dataset.manifest.table
     check_guardrails(settings, logs.metrics)
     for source in sources:
         if isinstance(source, Bundle):
@@ -195,16 +197,16 @@ def _check(
                 "--target-column gives probabilities of possible_actions, and these logs have "
                 "continuous actions. Evaluate a bundle with --policy."
             )
-        elif source not in catalog.columns:
-            mend = _suggest(source, catalog.columns, "Add it, with the policy's probabilities.")
+        elif source not in dataset.columns:
+            mend = _suggest(source, dataset.columns, "Add it, with the policy's probabilities.")
             raise InputError(f"The logs have no column {source!r} for --target-column. {mend}")
 
 
 def _within_memory(
-    catalog: Catalog, chosen: Bools, spare: Bools, settings: Settings, context: Context
+    dataset: Dataset, chosen: Bools, spare: Bools, settings: Settings, context: Context
 ) -> tuple[Bools, Bools]:
-    budget = catalog.rows_that_fit(settings.memory_gb)
-    scored = catalog.sample(chosen, budget)
+    budget = dataset.rows_that_fit(settings.memory_gb)
+    scored = dataset.sample(chosen, budget)
     if dropped := int((chosen & ~scored).sum()):
         context.left_out["beyond_memory"] = dropped
         text = (
@@ -213,8 +215,8 @@ def _within_memory(
             "narrower intervals."
         )
         context.reasons.append(Reason(code="sampled", text=text))
-    room = min(budget - catalog.rows(scored), _MOST_FIT_ROWS)
-    return scored, catalog.sample(spare, room) if room > 0 else np.zeros_like(spare)
+    room = min(budget - dataset.rows(scored), _MOST_FIT_ROWS)
+    return scored, dataset.sample(spare, room) if room > 0 else np.zeros_like(spare)
 
 
 def _all_actions(table: pa.Table, logged: list[str], sources: Sequence[Bundle | str]) -> list[str]:

@@ -7,18 +7,18 @@ import pyarrow as pa
 
 from reagent_lite.arrays import Floats
 from reagent_lite.console import note
-from reagent_lite.cpe.policies import of_column
-from reagent_lite.dataset.catalog import ARRAY_COLUMNS, Catalog
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.cpe.policies import probabilities_from_column
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
+from reagent_lite.inspection.examine import examine
+from reagent_lite.inspection.findings import Inspection, is_inspection
+from reagent_lite.inspection.page import write_inspection
 from reagent_lite.normalization import Normalization, fit_normalization
-from reagent_lite.output import PathLike, whole_folder
+from reagent_lite.output import PathLike, atomic_folder
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
-from reagent_lite.understanding.examine import examine
-from reagent_lite.understanding.findings import Inspection, is_inspection
-from reagent_lite.understanding.page import write_inspection
 
 _FEWEST_ROWS, _MOST_ROWS = 100, 200_000
 _MOST_VALUES = 12_000_000  # rows times inputs: bounds the time, as `memory_gb` does the space
@@ -33,15 +33,15 @@ def inspect(
     """
     settings = load_settings(settings)
     trust = [trust] if isinstance(trust, str) else trust
-    with whole_folder(output, is_inspection) as folder:
+    with atomic_folder(output, is_inspection) as folder:
         with open_transitions(data, settings) as transitions:
-            catalog = Catalog(transitions)
-            everything = np.ones(len(catalog), dtype=bool)
-            _check(catalog, catalog.rows(everything), trust)
-            normalization = fit_normalization(catalog, everything, settings)
-            most = _rows_to_examine(catalog, normalization, settings.memory_gb)
+            dataset = Dataset(transitions)
+            everything = np.ones(len(dataset), dtype=bool)
+            _check(dataset, dataset.rows(everything), trust)
+            normalization = fit_normalization(dataset, everything, settings)
+            most = _rows_to_examine(dataset, normalization, settings.memory_gb)
             columns = [*ARRAY_COLUMNS, "action_probabilities"]
-            table = catalog.read(catalog.sample(everything, most), columns)
+            table = dataset.read(dataset.sample(everything, most), columns)
         episodes = to_episodes(table, normalization.inputs)
         distribution = _distribution(table, episodes)
         del table
@@ -51,30 +51,30 @@ def inspect(
             normalization,
             distribution,
             trusted=trust,
-            manifest=catalog.manifest,
+            manifest=dataset.manifest,
             seed=settings.seed,
         )
         write_inspection(folder, inspection)
     return inspection
 
 
-def _check(catalog: Catalog, rows: int, trust: Collection[str]) -> None:
+def _check(dataset: Dataset, rows: int, trust: Collection[str]) -> None:
     if rows < _FEWEST_ROWS:
         raise InputError(
             f"The logs have {rows} decisions, and a model cannot be fitted and scored on fewer "
             f"than {_FEWEST_ROWS}. Gather more."
         )
     for name in trust:
-        if name not in catalog.manifest.table.state_features:
+        if name not in dataset.manifest.table.state_features:
             raise InputError(f"--trust names {name!r}, which is not a state feature of these logs.")
 
 
-def _rows_to_examine(catalog: Catalog, normalization: Normalization, memory_gb: float) -> int:
+def _rows_to_examine(dataset: Dataset, normalization: Normalization, memory_gb: float) -> int:
     inputs = normalization.inputs
     width = 8 + sum(each.width for each in normalization.state) + min(len(inputs.actions), 256)
-    # The catalog counts raw features. The models work on their flags too, and on hidden layers.
+    # The dataset counts raw features. The models work on their flags too, and on hidden layers.
     raw = 8 + len(inputs.state_features)
-    fit = catalog.rows_that_fit(memory_gb) * raw // (raw + width + 30)
+    fit = dataset.rows_that_fit(memory_gb) * raw // (raw + width + 30)
     return max(min(_MOST_ROWS, _MOST_VALUES // width, fit), 10 * _FEWEST_ROWS)
 
 
@@ -83,6 +83,8 @@ def _distribution(table: pa.Table, episodes: Episodes) -> Floats | None:
     if "action_probabilities" not in table.column_names or episodes.choices is None:
         return None
     every_row = np.arange(episodes.rows)
-    chances = of_column(table, "action_probabilities", episodes, needed=every_row[:0])
+    chances = probabilities_from_column(
+        table, "action_probabilities", episodes, needed=every_row[:0]
+    )
     chances = chances[: episodes.choices.offsets[episodes.rows]]
     return None if np.isnan(chances).any() else chances

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from reagent_lite.cpe.report import Candidate, Report
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.envs.actors import fitted_inputs
 from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.errors import ModelError
@@ -93,12 +93,12 @@ def _plan(
     for policy, file in zip(policies, logs, strict=True):
         collect(env, settings.online.warm_up_steps, file, policy=policy, seed=settings.seed)
     with open_transitions(logs) as transitions:
-        catalog = Catalog(transitions)
-        check_guardrails(settings, catalog.manifest.table.metrics)
-        everything = np.ones(len(catalog), dtype=bool)
-        normalization = normalization or _fitted(catalog, adapter, settings)
-        warm_up = to_episodes(catalog.read(everything), normalization.inputs)
-    rewards = catalog.manifest.reward_min, catalog.manifest.reward_max
+        dataset = Dataset(transitions)
+        check_guardrails(settings, dataset.manifest.table.metrics)
+        everything = np.ones(len(dataset), dtype=bool)
+        normalization = normalization or _fitted(dataset, adapter, settings)
+        warm_up = to_episodes(dataset.read(everything), normalization.inputs)
+    rewards = dataset.manifest.reward_min, dataset.manifest.reward_max
     scale = fit_scale(warm_up, warm_up.discounts(settings.gamma, settings.time_unit), rewards)
     if earlier:
         scale = earlier.plan.scale.widened(scale)
@@ -120,9 +120,9 @@ def _inherited(earlier: Run, adapter: Adapter) -> Normalization:
     return earlier.plan.normalization.model_copy(update={"inputs": inputs})
 
 
-def _fitted(catalog: Catalog, adapter: Adapter, settings: Settings) -> Normalization:
+def _fitted(dataset: Dataset, adapter: Adapter, settings: Settings) -> Normalization:
     """From the warm-up, but with every action of the environment, and its whole range."""
-    fitted = fit_normalization(catalog, np.ones(len(catalog), dtype=bool), settings)
+    fitted = fit_normalization(dataset, np.ones(len(dataset), dtype=bool), settings)
     known: dict[str, object] = {"actions": sorted(adapter.actions)}
     if adapter.action_kind == "continuous":
         known["action_features"] = adapter.action_features

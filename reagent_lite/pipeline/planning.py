@@ -9,15 +9,15 @@ import numpy as np
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import TrainedOn
 from reagent_lite.console import note, warn
-from reagent_lite.cpe.seen import find_seen, merge_seen, record_seen
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.dataset.split import Parts
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.data.schema import Schema
+from reagent_lite.data.seen import find_seen, merge_seen, record_seen
+from reagent_lite.data.split import Splits
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization, fit_normalization
-from reagent_lite.output import whole_folder
-from reagent_lite.schema import Schema
+from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings, SettingsLike, layered, to_yaml
 from reagent_lite.settings.load import dotted
 from reagent_lite.training.devices import Team
@@ -36,17 +36,17 @@ _PROBE_STATES = 256
 class Data:
     """Transitions, and the part that each episode plays."""
 
-    catalog: Catalog
-    parts: Parts
+    dataset: Dataset
+    parts: Splits
 
 
 def create_run(
     folder: Path, data: Data, settings: Settings, team: Team, earlier: Run | None = None
 ) -> Run:
     """Decide the plan and lay the run out. Nothing is written unless the plan can be trained."""
-    catalog, manifest = data.catalog, data.catalog.manifest
+    dataset, manifest = data.dataset, data.dataset.manifest
     exploration_of(settings.policy, manifest.table.action_kind)
-    train = without_outliers(catalog, data.parts.train, settings)
+    train = without_outliers(dataset, data.parts.train, settings)
     if left_out := int(data.parts.train.sum() - train.sum()):
         note(f"{left_out:,} episodes of outlying length are left out of training.")
     if team.size > min(train.sum(), settings.training.batch_size):
@@ -66,21 +66,21 @@ def create_run(
                 f"logs', such as {differing[0]!r}. New ones are ignored, and absent ones missing."
             )
     else:
-        normalization = with_action_ranges(fit_normalization(catalog, train, settings), settings)
-    sample_rows = min(_SAMPLE_ROWS, catalog.rows_that_fit(settings.memory_gb))
-    sample = to_episodes(catalog.read(catalog.sample(train, sample_rows)), normalization.inputs)
+        normalization = with_action_ranges(fit_normalization(dataset, train, settings), settings)
+    sample_rows = min(_SAMPLE_ROWS, dataset.rows_that_fit(settings.memory_gb))
+    sample = to_episodes(dataset.read(dataset.sample(train, sample_rows)), normalization.inputs)
     if not sample.complete.any():
         raise InputError(
             "No training row can be learned from: each episode is cut off after one action. Log "
             "next_state_features, or set one_step=true if each decision stands alone."
         )
-    rows = catalog.rows(train)
-    buffer = buffer_rows(catalog, sample, Inputs(normalization), rows // team.size, settings, team)
+    rows = dataset.rows(train)
+    buffer = buffer_rows(dataset, sample, Inputs(normalization), rows // team.size, settings, team)
     recipes = offline_recipes(settings, sample, rows)
     discount = sample.discounts(settings.gamma, settings.time_unit)
     _check_time_unit(sample, discount, settings, manifest.time_kind)
     scale = fit_scale(sample, discount, (manifest.reward_min, manifest.reward_max))
-    seen = record_seen(catalog, ~data.parts.test)
+    seen = record_seen(dataset, ~data.parts.test)
     if earlier:
         kind = manifest.table.action_kind
         from_data = recipes[0].model_dump(include={"steps", "weight_decay"})
@@ -119,7 +119,7 @@ def lay_out_run(
     probe = np.unique(np.linspace(0, len(sample.states) - 1, _PROBE_STATES).astype(np.int64))
     choices = None if sample.choices is None else sample.choices.take(probe)
     start = earlier.load_weights(earlier.checkpoint()) if earlier else None
-    with whole_folder(folder, is_run) as scratch:
+    with atomic_folder(folder, is_run) as scratch:
         Run.lay_out(scratch, plan, (sample.states[probe], choices), seen, start)
         (scratch / "config.yaml").write_text(to_yaml(resolved), encoding="utf-8")
     return Run(folder)
@@ -176,7 +176,7 @@ def check_resumable(plan: Plan, fingerprint: str, ranks: int, folder: Path) -> N
 
 
 def _check_unseen(data: Data, seen: bytes, earlier: Run) -> None:
-    if leaked := int((find_seen(data.catalog, seen)[0] & data.parts.test).sum()):
+    if leaked := int((find_seen(data.dataset, seen)[0] & data.parts.test).sum()):
         split = earlier.plan.settings.split
         raise InputError(
             f"{earlier.folder} was trained or chosen on {leaked:,} of the episodes that would be "

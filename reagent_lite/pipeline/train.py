@@ -16,8 +16,8 @@ from reagent_lite.cpe.report import (
     write_report,
 )
 from reagent_lite.cpe.selection import choose
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.exporting import export_checkpoint
 from reagent_lite.output import PathLike, check_replaceable
@@ -70,12 +70,12 @@ def train_offline(
             check_output(folder, overwrite)
         earlier = Run(init) if init is not None and not run else None
         transitions = whole.enter_context(open_transitions(data, given))
-        catalog = Catalog(transitions)
-        check_guardrails(given, catalog.manifest.table.metrics)
-        split = Data(catalog, split_episodes(catalog, given.split))
+        dataset = Dataset(transitions)
+        check_guardrails(given, dataset.manifest.table.metrics)
+        split = Data(dataset, split_episodes(dataset, given.split))
         intended = team or Team(0, devices, pick_device(given.training.device, 0, devices))
         if run:
-            check_resumable(run.plan, catalog.manifest.fingerprint, intended.size, folder)
+            check_resumable(run.plan, dataset.manifest.fingerprint, intended.size, folder)
         else:
             run = create_run(folder, split, given, intended, earlier)
         whole.enter_context(run.writing())
@@ -107,9 +107,9 @@ def lead(
 ) -> None:
     """Rank 0's part in training."""
     team.from_leader(run.plan.model_dump_json())
-    train = without_outliers(data.catalog, data.parts.train, run.plan.settings)
+    train = without_outliers(data.dataset, data.parts.train, run.plan.settings)
     with closing(Journal(run, on_checkpoint)) as journal:
-        loop.train(run.plan, Feed(data.catalog, train, run.plan, team), team, journal)
+        loop.train(run.plan, Feed(data.dataset, train, run.plan, team), team, journal)
     if not journal.progress.checkpoints:
         raise ModelError(f"No policy was exported. {' '.join(journal.progress.notes)}")
 
@@ -135,7 +135,7 @@ def conclude(run: Run, data: Data, candidates: list[Candidate]) -> Report:
     note("Evaluating it on the test episodes.")
     # A value model of the training episodes would share the noise that the policy has learnt.
     report = evaluate_bundle(
-        data.catalog, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
+        data.dataset, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
     )
     return finish_report(run, report, candidates)
 

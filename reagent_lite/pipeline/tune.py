@@ -13,10 +13,16 @@ from rich.table import Table
 
 from reagent_lite.console import note, results
 from reagent_lite.cpe.report import Candidate, Report
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.errors import InputError, ModelError, newer_format
-from reagent_lite.output import PathLike, check_replaceable, sole_writer, whole_file, whole_folder
+from reagent_lite.output import (
+    PathLike,
+    atomic_file,
+    atomic_folder,
+    check_replaceable,
+    exclusive_lock,
+)
 from reagent_lite.pipeline.choosing import in_order_of_preference, score_checkpoints
 from reagent_lite.pipeline.evaluate import check_guardrails
 from reagent_lite.pipeline.planning import Data, create_run, resumed_settings
@@ -46,16 +52,16 @@ def tune(
     if search:
         settings = resumed_settings(search["stated"], settings, folder)
     with open_transitions(data, settings) as transitions:
-        manifest, catalog = transitions.manifest, Catalog(transitions)
+        manifest, dataset = transitions.manifest, Dataset(transitions)
         check_guardrails(settings, manifest.table.metrics)
         choose_algorithm(settings, manifest.table.action_kind)
-        split = Data(catalog, split_episodes(catalog, settings.split))
+        split = Data(dataset, split_episodes(dataset, settings.split))
         space = search_space(settings, manifest)
         if search is None:
             _begin(folder, settings, manifest.fingerprint)
         elif search["fingerprint"] != manifest.fingerprint:
             raise InputError(f"{folder} was started on other data. Give a new folder.")
-        with sole_writer(folder / _SEARCH):
+        with exclusive_lock(folder / _SEARCH):
             study = _search(folder, split, settings, space, trials)
             return _crown(folder, study, split, [*space])
 
@@ -67,7 +73,7 @@ def _is_search(folder: Path) -> bool:
 def _begin(folder: Path, settings: Settings, fingerprint: str) -> None:
     stated = settings.model_dump(mode="json", exclude_unset=True)
     search = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "stated": stated}
-    with whole_folder(folder, _is_search) as scratch:
+    with atomic_folder(folder, _is_search) as scratch:
         (scratch / _SEARCH).parent.mkdir()
         (scratch / _SEARCH).write_text(json.dumps(search, indent=2), encoding="utf-8")
 
@@ -167,9 +173,9 @@ def _crown(folder: Path, study: optuna.Study, data: Data, keys: list[str]) -> Re
     looks = sorted({*study.user_attrs.get("tested", []), winner})
     study.set_user_attr("tested", looks)
     for name in ("checkpoints", "tensorboard"):
-        with whole_folder(folder / name, lambda _: True) as scratch:
+        with atomic_folder(folder / name, lambda _: True) as scratch:
             shutil.copytree(runs[best].folder / name, scratch, dirs_exist_ok=True)
-    with whole_file(folder / "config.yaml") as scratch:
+    with atomic_file(folder / "config.yaml") as scratch:
         shutil.copyfile(runs[best].folder / "config.yaml", scratch)
     run = Run(folder)
     if len(looks) > 1:
@@ -204,7 +210,7 @@ def _tabulate(file: Path, trials: list[FrozenTrial], keys: list[str], winner: in
         ]
         for trial in trials
     ]
-    with whole_file(file) as scratch, scratch.open("w", newline="", encoding="utf-8") as text:
+    with atomic_file(file) as scratch, scratch.open("w", newline="", encoding="utf-8") as text:
         csv.writer(text).writerows([header, *rows])
     table = Table(*(name.rpartition(".")[2] for name in header), box=None, pad_edge=False)
     for row in rows:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.errors import ModelError
 from reagent_lite.serving.features import Encoder, Features, Oddity, as_text
 from reagent_lite.serving.messages import (

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError
-from reagent_lite.schema import Schema
 from reagent_lite.serving.decider import Decision, Prepared
 from reagent_lite.serving.features import Features
 from reagent_lite.serving.log_file import LogFile

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from reagent_lite.schema import Feature, Schema
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.serving.messages import MAX_NUMBER
 
 

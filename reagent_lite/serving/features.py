@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reagent_lite.schema import Feature
+from reagent_lite.data.schema import Feature
 from reagent_lite.serving.messages import MAX_NUMBER, MAX_TEXT, NO_TEXT, RequestError, shown
 
 Features = dict[str, Any]

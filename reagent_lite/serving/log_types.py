@@ -13,8 +13,9 @@ from typing import Literal
 
 import msgspec
 
+from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, newer_format
-from reagent_lite.schema import ActionKind, Schema
 from reagent_lite.serving.features import Kind, kind_of
 from reagent_lite.serving.messages import MAX_NAME
 

@@ -9,7 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse, JSONResponse
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from reagent_lite.schema import Schema
+from reagent_lite.data.schema import Schema
 from reagent_lite.serving.examples import example_request
 from reagent_lite.serving.messages import ActRequest, BatchRequest, Feedback
 from reagent_lite.serving.service import Service

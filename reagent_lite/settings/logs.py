@@ -46,6 +46,8 @@ class Columns(Section):
     """When the decision was made."""
     ds: str | None = None
     """The date partition."""
+    weight: str | None = None
+    """The row's sampling weight, for down-sampled logs: 10 if one such row in ten was kept."""
 
 
 class Logs(Section):
@@ -57,6 +59,8 @@ class Logs(Section):
     """The last `ds` to keep."""
     bad_episodes: Literal["stop", "set_aside"] = "stop"
     """Whether a row that fails a check stops the job, or sets its whole episode aside."""
+    action_probability: float | None = Field(None, gt=0)
+    """The propensity of every row, for a randomized design whose logs do not hold it."""
     feature_types: dict[str, Literal["number", "boolean", "text"]] = Field(default_factory=dict)
     """The type of each named feature, in place of the one that its values suggest."""
     missing: list[str] | None = None
@@ -97,6 +101,8 @@ class EpisodeRules(Section):
     """An episode with this many actions was cut off."""
     idle_timeout: Duration | None = None
     """An episode that was silent for this long before the logs end is over."""
+    from_flags: bool = False
+    """The logs have no ids: an episode ends at a `terminal` or `truncated` flag, in file order."""
 
 
 class Feedback(Section):
@@ -117,3 +123,13 @@ class Reward(Section):
 
     weights: dict[str, float] = Field(default_factory=dict)
     """When set, the reward is this weighted sum of `metrics`; an absent metric counts as 0."""
+    low: float | None = None
+    """A smaller reward counts as this one."""
+    high: float | None = None
+    """A larger reward counts as this one."""
+
+    @model_validator(mode="after")
+    def _ordered_bounds(self) -> Self:
+        if self.low is not None and self.high is not None and self.low >= self.high:
+            raise ValueError("reward.low must be less than reward.high")
+        return self

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from reagent_lite.data.actions import ActionKind
 from reagent_lite.errors import InputError, newer_format
-from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings
 
 FORMAT = "reagent-lite transitions"
@@ -25,6 +25,8 @@ class TableSchema(BaseModel):
     actions: list[str] = []
     """Every discrete action that was taken or possible, sorted."""
     metrics: list[str] = []
+    weighted: bool = False
+    """Whether the column `sample_weight` holds the weights that `columns.weight` named."""
 
 
 class Counts(BaseModel):

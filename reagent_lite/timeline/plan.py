@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from reagent_lite.data.actions import ActionKind
 from reagent_lite.errors import InputError
-from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings
 from reagent_lite.timeline import times
 from reagent_lite.timeline.cells import MISSING_WORDS, Cell, Cells, Mark

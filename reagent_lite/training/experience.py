@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from reagent_lite.arrays import Bools, Floats, Ints, owners_of
-from reagent_lite.choices import Choices
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.training.inputs import Inputs
 from reagent_lite.training.recipes import Recipe
 from reagent_lite.training.scale import ValueScale

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from reagent_lite.arrays import Bools, Ints
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.training.devices import Team
@@ -18,15 +18,15 @@ from reagent_lite.training.recipes import Recipe
 _BUFFER_ROWS = 1_000_000  # more would mix no better, and take longer to fill
 
 
-def without_outliers(catalog: Catalog, train: Bools, settings: Settings) -> Bools:
+def without_outliers(dataset: Dataset, train: Bools, settings: Settings) -> Bools:
     quantile = settings.training.max_length_quantile
     if quantile == 1:
         return train
-    short: Bools = catalog.length <= np.quantile(catalog.length[train], quantile)
+    short: Bools = dataset.length <= np.quantile(dataset.length[train], quantile)
     return train & short
 
 
-def shard(catalog: Catalog, train: Bools, rank: int, ranks: int) -> Bools:
+def shard(dataset: Dataset, train: Bools, rank: int, ranks: int) -> Bools:
     """Consecutive episodes, so that a rank opens only its own part of the files.
 
     The shards have about equal numbers of rows, and at least one episode each.
@@ -34,7 +34,7 @@ def shard(catalog: Catalog, train: Bools, rank: int, ranks: int) -> Bools:
     if ranks == 1:
         return train
     episodes = np.flatnonzero(train)
-    ends = catalog.length[episodes].cumsum()
+    ends = dataset.length[episodes].cumsum()
     cuts = [0]
     for part in range(1, ranks):
         even = int(np.searchsorted(ends, ends[-1] * part / ranks, side="right"))
@@ -45,13 +45,13 @@ def shard(catalog: Catalog, train: Bools, rank: int, ranks: int) -> Bools:
 
 
 def buffer_rows(
-    catalog: Catalog, sample: Episodes, inputs: Inputs, rows: int, settings: Settings, team: Team
+    dataset: Dataset, sample: Episodes, inputs: Inputs, rows: int, settings: Settings, team: Team
 ) -> int | None:
     """How many of its `rows` a rank holds at a time; None if all of them fit."""
     size = 4 * inputs.state.width + 40 + 4 * inputs.action_width
     if inputs.candidate is not None and sample.choices is not None:
         size += 4 * inputs.action_width * len(sample.choices.candidates) // sample.rows
-    room = catalog.spare_bytes(settings.memory_gb)
+    room = dataset.spare_bytes(settings.memory_gb)
     if team.device.type == "cuda":
         room = 0.8 * torch.cuda.get_device_properties(team.device).total_memory
     # Joining the blocks copies them, and reading the next needs room too.
@@ -62,13 +62,13 @@ def buffer_rows(
 class Feed:
     """The buffer's content depends only on the seed and the step, so resuming needs no state."""
 
-    def __init__(self, catalog: Catalog, train: Bools, plan: Plan, team: Team) -> None:
-        self._catalog, self._plan, self._team = catalog, plan, team
+    def __init__(self, dataset: Dataset, train: Bools, plan: Plan, team: Team) -> None:
+        self._catalog, self._plan, self._team = dataset, plan, team
         self._settings = plan.settings
-        self._own = shard(catalog, train, team.rank, team.size)
-        self._blocks = catalog.blocks_with(self._own)
+        self._own = shard(dataset, train, team.rank, team.size)
+        self._blocks = dataset.blocks_with(self._own)
         self.inputs = Inputs(plan.normalization)
-        self.share = catalog.rows(self._own) / catalog.rows(train)
+        self.share = dataset.rows(self._own) / dataset.rows(train)
 
     def steps_per_fill(self, recipe: Recipe) -> int:
         """A full buffer lasts for as many draws as it has rows."""

@@ -10,10 +10,10 @@ from reagent_lite.arrays import Floats, owners_of
 from reagent_lite.bundle.exploration import (
     Exploration,
     SquashedNormal,
-    keep_familiar,
+    bcq_filter,
     probabilities,
 )
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.training.actor_critic import ActorCritic, ActorCriticLearner
 from reagent_lite.training.experience import Offer
 from reagent_lite.training.inputs import Inputs
@@ -79,7 +79,7 @@ class PolicyNetwork(nn.Module):
             parts.append(outputs)
         return [np.concatenate(chunks) for chunks in zip(*parts, strict=True)]
 
-    def behaviour(
+    def action_probabilities(
         self, states: Floats, choices: Choices | None, exploration: Exploration
     ) -> Floats | SquashedNormal:
         """What a bundle of this network would serve in these states."""
@@ -89,5 +89,5 @@ class PolicyNetwork(nn.Module):
             return SquashedNormal(scores, exploration.noise or 0.0, low, high)
         if self.recipe.filter_threshold is not None:
             threshold = self.recipe.filter_threshold
-            scores = keep_familiar(scores, imitation[0], choices.offsets, threshold)
+            scores = bcq_filter(scores, imitation[0], choices.offsets, threshold)
         return probabilities(scores, choices.offsets, exploration)

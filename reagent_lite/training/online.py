@@ -9,8 +9,8 @@ import numpy as np
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.console import progress_bar
-from reagent_lite.dataset.convert import to_episodes
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.envs.actors import ModelActor
 from reagent_lite.envs.adapter import Adapter
 from reagent_lite.envs.play import play
@@ -77,7 +77,9 @@ class OnlineLoop:
             task = bar.add_task(recipe.name, total=recipe.steps)
             while tests:
                 self._copy_weights(noisy=recipe.noisy)
-                actor.behaviour = partial(self._policy.behaviour, exploration=self._exploration())
+                actor.action_probabilities = partial(
+                    self._policy.action_probabilities, exploration=self._exploration()
+                )
                 table = player.play(actor, _STRETCH)
                 memory.add(self._digest(to_episodes(table, self._inputs.schema)))
                 owed += len(table) * options.replay_ratio
@@ -113,8 +115,10 @@ class OnlineLoop:
         return Exploration(noise=level) if recipe.continuous else Exploration(epsilon=level)
 
     def _greedy_actor(self, seed: int) -> ModelActor:
-        behaviour = partial(self._policy.behaviour, exploration=Exploration(epsilon=0))
-        return ModelActor(self._inputs.schema, behaviour, self._adapter, seed)
+        action_probabilities = partial(
+            self._policy.action_probabilities, exploration=Exploration(epsilon=0)
+        )
+        return ModelActor(self._inputs.schema, action_probabilities, self._adapter, seed)
 
     def _review(self, data: Experience, finished: list[float]) -> bool:
         """Record how training goes, and try the policy. False if it has gone wrong."""

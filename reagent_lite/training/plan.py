@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import TrainedOn
+from reagent_lite.data.actions import ActionKind
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
-from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings, load_settings
 from reagent_lite.settings.policy import PolicySettings
 from reagent_lite.training.recipes import Recipe

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from reagent_lite.console import messages
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.timeline import LogSource, open_transitions
 from reagent_lite.training.devices import Team, joined, pick_device
@@ -33,11 +33,11 @@ def follow(team: Team, data: LogSource) -> None:
             raise InputError(
                 f"Rank {team.rank} was given other data than rank 0. Give all one path."
             )
-        catalog = Catalog(transitions)
+        dataset = Dataset(transitions)
         episodes = without_outliers(
-            catalog, split_episodes(catalog, settings.split).train, settings
+            dataset, split_episodes(dataset, settings.split).train, settings
         )
-        train(plan, Feed(catalog, episodes, plan, team), team, None)
+        train(plan, Feed(dataset, episodes, plan, team), team, None)
 
 
 @contextmanager

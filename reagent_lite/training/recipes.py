@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
-from reagent_lite.schema import ActionKind
 from reagent_lite.settings import Settings
 
 ALGORITHMS: dict[ActionKind, tuple[str, ...]] = {
@@ -147,7 +147,7 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         elif sequential:  # this recipe is for leaving the logged states, where smoothness pays
             tries[0]["weight_decay"] = float(np.clip(80_000 / rows, 0.05, 3.0))
         guarded = tries[0] | {"safeguard": "bcq"}
-    narrow = logger_is_narrow(sample)
+    narrow = behavior_policy_is_narrow(sample)
     if narrow is not False:
         tries = [guarded, *tries] if narrow else [*tries, guarded]
     recipes = (make_recipe(settings, kind, **common | defaults) for defaults in tries)
@@ -169,7 +169,7 @@ def states_recur(sample: Episodes) -> bool:
     return len(np.unique(as_bytes)) < len(as_bytes) / 10
 
 
-def logger_is_narrow(sample: Episodes) -> bool | None:
+def behavior_policy_is_narrow(sample: Episodes) -> bool | None:
     """Whether the logger kept to few of the possible actions; None if the logs do not say."""
     if sample.choices is None:
         densities = sample.propensity[np.isfinite(sample.propensity)]

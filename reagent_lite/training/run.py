@@ -14,9 +14,9 @@ from torch import Tensor
 
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import SEEN_FILE
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.errors import InputError, newer_format
-from reagent_lite.output import PathLike, sole_writer, whole_file
+from reagent_lite.output import PathLike, atomic_file, exclusive_lock
 from reagent_lite.training.inputs import Inputs
 from reagent_lite.training.model import PolicyNetwork, make_learner
 from reagent_lite.training.plan import FORMAT_VERSION, Checkpoint, Plan, Progress
@@ -123,7 +123,7 @@ class Run:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the run's only writer, and clear away what a killed one left half written."""
-        with sole_writer(self._files / _PLAN):
+        with exclusive_lock(self._files / _PLAN):
             for scratch in [*self.folder.glob(".*.partial"), *self._files.glob(".*.partial")]:
                 if scratch.is_dir():
                     shutil.rmtree(scratch)
@@ -137,7 +137,7 @@ class Run:
         copies = {
             key: tensor.detach().cpu().clone().contiguous() for key, tensor in tensors.items()
         }
-        with whole_file(self._path(name)) as scratch:
+        with atomic_file(self._path(name)) as scratch:
             scratch.write_bytes(save(copies, {f"reagent-lite {FORMAT_VERSION}": text}))
 
     def _read(self, name: str) -> tuple[Tensors, str]:

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from reagent_lite.arrays import Floats
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.episodes import Episodes
 
 
 class ValueScale(BaseModel, frozen=True):

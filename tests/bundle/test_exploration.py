@@ -7,7 +7,7 @@ from reagent_lite.arrays import offsets_of
 from reagent_lite.bundle.exploration import (
     Exploration,
     SquashedNormal,
-    keep_familiar,
+    bcq_filter,
     probabilities,
 )
 
@@ -43,7 +43,7 @@ def test_each_state_gets_a_distribution_whatever_its_company(states, exploration
 
 def test_unfamiliar_actions_are_ruled_out_relative_to_the_likeliest_on_offer():
     imitation = np.log([0.6, 0.1, 0.3, 0.01, 0.001, 1e-9])
-    kept = keep_familiar(SCORES, imitation, OFFSETS, 0.3)
+    kept = bcq_filter(SCORES, imitation, OFFSETS, 0.3)
     assert kept.tolist() == [1, -np.inf, 2, -5, -np.inf, 7]
     assert probabilities(kept, OFFSETS, Exploration(epsilon=0.3))[:3] == pytest.approx(
         [0.1, 0.1, 0.8]

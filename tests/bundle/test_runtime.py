@@ -5,7 +5,7 @@ import pytest
 
 from reagent_lite.bundle.manifest import is_bundle
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.errors import InputError
 from tests.serving.bundles import discrete_bundle
 

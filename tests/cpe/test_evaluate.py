@@ -12,11 +12,11 @@ from benchmarks.cpe_problems import states_in, with_column
 from reagent_lite.bundle.manifest import TrainedOn, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.cpe.report import read_report
-from reagent_lite.cpe.seen import find_seen, merge_seen, record_seen
-from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.schema import Feature
+from reagent_lite.data.seen import find_seen, merge_seen, record_seen
 from reagent_lite.errors import InputError
 from reagent_lite.pipeline.evaluate import evaluate, evaluate_bundle
-from reagent_lite.schema import Feature
 from reagent_lite.settings import load_settings
 from reagent_lite.timeline import open_transitions
 from tests.cpe.cases import BETTER, GAMMA, LOGGER, MDP, WORSE, codes, logs_for, near
@@ -34,8 +34,8 @@ def bundle_at(folder, actions="012", epsilon=0.6):
 
 def seen_in(logs, settings=None):
     with open_transitions(logs, settings) as transitions:
-        catalog = Catalog(transitions)
-        return record_seen(catalog, np.ones(len(catalog), dtype=bool))
+        dataset = Dataset(transitions)
+        return record_seen(dataset, np.ones(len(dataset), dtype=bool))
 
 
 def trained_bundle(folder, seen):
@@ -276,7 +276,7 @@ def test_seen_goes_by_id_but_only_where_the_content_bears_it_out():
 
     def found(logs, stored):
         with open_transitions(logs) as transitions:
-            seen, namesakes = find_seen(Catalog(transitions), stored)
+            seen, namesakes = find_seen(Dataset(transitions), stored)
         return int(seen.sum()), namesakes
 
     old, fresh = (renumbered(MDP.logs(LOGGER, episodes=600, seed=seed)) for seed in (0, 1))
@@ -298,19 +298,19 @@ def test_one_step_rows_are_found_wherever_they_stand():
     settings = {"one_step": True}
     stored = seen_in(pa.Table.from_pylist(rows[:300]), settings)
     with open_transitions(pa.Table.from_pylist(rows[::-1]), settings) as transitions:
-        seen, _ = find_seen(Catalog(transitions), stored)
+        seen, _ = find_seen(Dataset(transitions), stored)
     assert seen.tolist() == [False] * 100 + [True] * 300
 
 
 def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, monkeypatch):
     policy, settings = Bundle(bundle_at(tmp_path / "a")), load_settings()
     with open_transitions(MDP.logs(LOGGER, episodes=3000)) as transitions:
-        catalog = Catalog(transitions)
+        dataset = Dataset(transitions)
         test = np.arange(3000) < 900
-        report = evaluate_bundle(catalog, test, policy, settings, fit_on=~test)
-        monkeypatch.setattr(catalog, "rows_that_fit", lambda _: 2000)
-        sampled = evaluate_bundle(catalog, test, policy, settings, fit_on=~test)
-    assert (report.episodes, report.data.rows) == (900, catalog.rows(test))
+        report = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
+        monkeypatch.setattr(dataset, "rows_that_fit", lambda _: 2000)
+        sampled = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
+    assert (report.episodes, report.data.rows) == (900, dataset.rows(test))
     assert near(report.headline, MDP.value(MDP.policy_of(tmp_path / "a"), GAMMA))
     assert sampled.episodes + sampled.data.left_out["beyond_memory"] == 900
     assert sampled.data.rows < 2500 and "sampled" in {reason.code for reason in sampled.reasons}

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import write_bundle
-from reagent_lite.schema import Feature, Schema
+from reagent_lite.data.schema import Feature, Schema
 
 
 def linear_bundle(folder, inputs, weights, bias=0.0, gamma=0.99, **exploration):

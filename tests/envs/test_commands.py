@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
 from reagent_lite.pipeline.collect import collect
 from reagent_lite.pipeline.rollout import rollout
-from reagent_lite.schema import Feature
 from reagent_lite.serving.policy import Policy
 from reagent_lite.timeline import open_transitions
 from tests.envs.bundles import BALANCE, balancer, linear_bundle, schema

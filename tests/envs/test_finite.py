@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.data.dataset import Dataset
 from reagent_lite.envs.finite import FiniteMdp, cliff_walk, random_mdp
 from reagent_lite.timeline import open_transitions
 from tests.envs.bundles import linear_bundle, schema
@@ -55,9 +55,9 @@ def test_logs_go_through_the_timeline_with_their_final_states(parametric):
     mdp = random_mdp(0, masked=0.3)
     logs = mdp.logs(mdp.uniform_policy(), rows=777, max_steps=5, parametric=parametric)
     with open_transitions(logs) as transitions:
-        catalog = Catalog(transitions)
-        table = catalog.read(np.ones(len(catalog), bool))
-    assert catalog.manifest.table.action_kind == ("parametric" if parametric else "discrete")
+        dataset = Dataset(transitions)
+        table = dataset.read(np.ones(len(dataset), bool))
+    assert dataset.manifest.table.action_kind == ("parametric" if parametric else "discrete")
     assert len(table) == 777
     cut = table.filter(table["truncated"])
     assert len(cut) > 50

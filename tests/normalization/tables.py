@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from reagent_lite.dataset.encode import encode_features, is_text
+from reagent_lite.data.encode import encode_features, is_text
 from reagent_lite.normalization import fit_table
 from reagent_lite.normalization.module import Normalizer
 from reagent_lite.timeline import TableSchema

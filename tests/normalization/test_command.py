@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
 from reagent_lite.pipeline.normalize import normalize
@@ -39,8 +39,8 @@ def test_the_command_shows_a_table_and_writes_the_file(cli, tmp_path):
 
 def test_only_training_episodes_count(tmp_path):
     with open_transitions(logs()) as transitions:
-        catalog = Catalog(transitions)
-        held_out = catalog.read(~split_episodes(catalog, Settings().split).train)["mdp_id"]
+        dataset = Dataset(transitions)
+        held_out = dataset.read(~split_episodes(dataset, Settings().split).train)["mdp_id"]
     held_out = set(held_out.to_pylist())
     states = [{"x": 1e6 if str(row) in held_out else row / 7} for row in range(600)]
     normalization = normalize(logs(state_features=states), tmp_path / "n.json")

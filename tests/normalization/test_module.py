@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.encode import encode_features
 from reagent_lite.normalization import Normalization
 from reagent_lite.normalization.module import Normalizer
 from tests.normalization.tables import apply, columns_of, every_shape, fit, structs

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.encode import encode_features
+from reagent_lite.data.schema import Feature
 from reagent_lite.envs import notification
 from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.pipeline.train import train_offline
-from reagent_lite.schema import Feature
 from reagent_lite.serving.features import Encoder
 from reagent_lite.timeline import build_timeline
 from tests.serving.bundles import STATE, continuous_bundle, discrete_bundle, parametric_bundle

@@ -16,7 +16,7 @@ import pytest
 
 from reagent_lite.bundle.manifest import is_bundle, read_manifest
 from reagent_lite.errors import InputError
-from reagent_lite.output import whole_folder
+from reagent_lite.output import atomic_folder
 from reagent_lite.serving.child import running_service
 from reagent_lite.serving.server import serve
 from tests.serving.bundles import discrete_bundle, parametric_bundle
@@ -86,7 +86,7 @@ def test_bundles_swap_under_load_on_every_worker_and_bad_ones_are_refused(tmp_pa
                 everywhere(new)
             point(link, old)
             everywhere(old)
-            with whole_folder(old, is_bundle) as scratch:  # as `export` replaces a folder
+            with atomic_folder(old, is_bundle) as scratch:  # as `export` replaces a folder
                 discrete_bundle(scratch, epsilon=0.15)
             everywhere(old)
             eventually(lambda: len(list(logs.glob("decisions-*"))) == 2)

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.schema import Feature, Schema
 from reagent_lite.serving.counters import Block, new_block, totals
 from reagent_lite.serving.log_file import LogFile
 from reagent_lite.serving.log_types import MAX_EXTRA_NAMES, LogTypes

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.encode import encode_features
+from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.schema import Feature
 from reagent_lite.serving.features import Encoder
 from reagent_lite.serving.policy import Policy
 from tests.serving.bundles import continuous_bundle, discrete_bundle, parametric_bundle

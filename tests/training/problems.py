@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.envs.finite import random_mdp
 from reagent_lite.pipeline.planning import Data, create_run
 from reagent_lite.pipeline.train import lead
@@ -54,8 +54,8 @@ def dose_logs(rows=4000):
 
 def prepare(logs, folder, settings=None):
     settings = load_settings(settings)
-    catalog = Catalog(Transitions(folder, build_timeline(logs, folder, settings=settings)))
-    return Data(catalog, split_episodes(catalog, settings.split))
+    dataset = Dataset(Transitions(folder, build_timeline(logs, folder, settings=settings)))
+    return Data(dataset, split_episodes(dataset, settings.split))
 
 
 def trained(folder, data, settings, team=None):

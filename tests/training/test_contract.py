@@ -5,7 +5,7 @@ import pytest
 
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.choices import Choices
+from reagent_lite.data.choices import Choices
 from reagent_lite.exporting import export_checkpoint
 from reagent_lite.pipeline.planning import create_run
 from reagent_lite.pipeline.train import lead

@@ -117,7 +117,7 @@ def test_a_block_of_updates_never_waits_for_the_gpu(kind, datasets, tmp_path):
 
     team, data = Team(device=pick_device("cuda")), datasets[kind]
     plan = create_run(tmp_path, data, load_settings(QUICK), team).plan
-    feed = Feed(data.catalog, data.parts.train, plan, team)
+    feed = Feed(data.dataset, data.parts.train, plan, team)
     updater = new_updater(plan, plan.recipes[0], feed.inputs, team, 1.0, None)
     replay = Replay(feed.fill(plan.recipes[0], 0), prioritized=True)
     torch.cuda.set_sync_debug_mode("error")

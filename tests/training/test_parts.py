@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from reagent_lite.dataset.convert import to_episodes
+from reagent_lite.data.convert import to_episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.normalization import fit_normalization
 from reagent_lite.settings import load_settings
@@ -22,9 +22,9 @@ PLAIN = ValueScale(offset=0, spread=1, feasible=(-1, 1), support=(-1, 1))
 
 
 def everything(data):
-    chosen = np.ones(len(data.catalog), dtype=bool)
-    normalization = fit_normalization(data.catalog, chosen)
-    return to_episodes(data.catalog.read(chosen), normalization.inputs), Inputs(normalization)
+    chosen = np.ones(len(data.dataset), dtype=bool)
+    normalization = fit_normalization(data.dataset, chosen)
+    return to_episodes(data.dataset.read(chosen), normalization.inputs), Inputs(normalization)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_priorities_tilt_the_draw_and_the_weights_undo_it(three_endings):
 def test_the_target_is_double_q_over_the_possible_actions(kind, datasets, tmp_path):
     run = trained(tmp_path, datasets[kind], {"training.steps": 1, "training.n_step": 1})
     recipe = run.plan.recipes[0]
-    feed = Feed(datasets[kind].catalog, datasets[kind].parts.train, run.plan, Team())
+    feed = Feed(datasets[kind].dataset, datasets[kind].parts.train, run.plan, Team())
     data = join([feed.fill(recipe, 0)] * 2)
     updater = new_updater(run.plan, recipe, feed.inputs, Team(), 1.0, None)
     updater.tensors["averaged"].normal_(0, 0.3)
@@ -196,16 +196,16 @@ def test_what_cannot_work_is_refused_by_name(kind, settings, named, datasets, tm
 
 @pytest.mark.parametrize("ranks", [2, 3, 7])
 def test_shards_divide_the_training_episodes_evenly(ranks, datasets):
-    catalog, train = datasets["discrete"].catalog, datasets["discrete"].parts.train
-    shards = [shard(catalog, train, rank, ranks) for rank in range(ranks)]
+    dataset, train = datasets["discrete"].dataset, datasets["discrete"].parts.train
+    shards = [shard(dataset, train, rank, ranks) for rank in range(ranks)]
     assert np.array_equal(np.sum(shards, axis=0), train)
-    assert np.ptp([catalog.rows(each) for each in shards]) <= 2 * catalog.length.max()
+    assert np.ptp([dataset.rows(each) for each in shards]) <= 2 * dataset.length.max()
     few = train & (train.cumsum() <= ranks)
-    assert [shard(catalog, few, rank, ranks).sum() for rank in range(ranks)] == [1] * ranks
+    assert [shard(dataset, few, rank, ranks).sum() for rank in range(ranks)] == [1] * ranks
 
 
 def test_outlying_lengths_leave_only_training(datasets):
-    catalog, train = datasets["discrete"].catalog, datasets["discrete"].parts.train
-    kept = without_outliers(catalog, train, load_settings({"training.max_length_quantile": 0.9}))
+    dataset, train = datasets["discrete"].dataset, datasets["discrete"].parts.train
+    kept = without_outliers(dataset, train, load_settings({"training.max_length_quantile": 0.9}))
     assert 0.9 <= kept.sum() / train.sum() < 1
-    assert catalog.length[kept].max() < catalog.length[train & ~kept].min()
+    assert dataset.length[kept].max() < dataset.length[train & ~kept].min()

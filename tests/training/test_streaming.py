@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from reagent_lite.dataset.catalog import Catalog
+from reagent_lite.data.dataset import Dataset
 from reagent_lite.errors import InputError
 from reagent_lite.pipeline.planning import create_run
 from reagent_lite.pipeline.train import lead
@@ -19,13 +19,13 @@ def large(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def little_memory(monkeypatch):
-    monkeypatch.setattr(Catalog, "spare_bytes", lambda *_: 12e6)
+    monkeypatch.setattr(Dataset, "spare_bytes", lambda *_: 12e6)
 
 
 def test_each_pass_sees_every_row_once_and_a_resumed_stream_goes_on_the_same(large, tmp_path):
     unbroken = trained(tmp_path / "unbroken", large, SETTINGS)
-    plan, rows = unbroken.plan, large.catalog.rows(large.parts.train)
-    feed = Feed(large.catalog, large.parts.train, plan, Team())
+    plan, rows = unbroken.plan, large.dataset.rows(large.parts.train)
+    feed = Feed(large.dataset, large.parts.train, plan, Team())
     assert feed.steps_per_fill(plan.recipes[0]) < 80
     sizes = [len(feed.fill(plan.recipes[0], n)) for n in range(-(-rows // plan.buffer_rows))]
     assert sum(sizes) == rows

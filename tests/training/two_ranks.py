@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.split import split_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.split import split_episodes
 from reagent_lite.timeline import open_transitions
 from reagent_lite.training.devices import Team, torchrun_team
 from reagent_lite.training.feed import Feed
@@ -16,9 +16,9 @@ from reagent_lite.training.run import Run
 
 def weights_after_fixed_batches(run, transitions, team):
     with open_transitions(transitions) as opened:
-        catalog = Catalog(opened)
+        dataset = Dataset(opened)
     plan, recipe = run.plan, run.plan.recipes[0]
-    feed = Feed(catalog, split_episodes(catalog, plan.settings.split).train, plan, Team())
+    feed = Feed(dataset, split_episodes(dataset, plan.settings.split).train, plan, Team())
     updater = new_updater(plan, recipe, feed.inputs, team, 1 / team.size, None)
     data = feed.fill(recipe, 0)
     for block in torch.arange(3 * 4 * 64).view(3, 4, 64):

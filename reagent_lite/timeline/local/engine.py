@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from reagent_lite.errors import InputError
-from reagent_lite.output import whole_folder
+from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
 from reagent_lite.timeline.cells import Cells
 from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Program, Row
@@ -55,7 +55,7 @@ class LocalEngine:
     @contextmanager
     def writing(self, output: str) -> Iterator[None]:
         _refuse_uri(output)
-        with whole_folder(output, is_transitions) as self._folder:
+        with atomic_folder(output, is_transitions) as self._folder:
             self._scratch = self._folder / "_scratch"
             self._scratch.mkdir()
             config: dict[str, Any] = {

@@ -83,7 +83,7 @@ class SparkEngine:
         with _session(self._settings) as self._spark, ExitStack() as stack:
             stack.callback(self._forget)
             self._storage = Storage(self._spark)
-            self._folder = stack.enter_context(self._storage.whole_folder(output))
+            self._folder = stack.enter_context(self._storage.atomic_folder(output))
             self._scratch = f"{self._folder}/_scratch"
             try:
                 yield

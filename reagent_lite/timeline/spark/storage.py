@@ -14,7 +14,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from reagent_lite.errors import InputError
-from reagent_lite.output import whole_folder
+from reagent_lite.output import atomic_folder
 from reagent_lite.timeline.files import (
     LogFile,
     is_hidden,
@@ -110,10 +110,10 @@ class Storage:
         system.delete(path, True)
 
     @contextmanager
-    def whole_folder(self, output: str) -> Iterator[str]:
+    def atomic_folder(self, output: str) -> Iterator[str]:
         """Yield the URI of a scratch folder that takes the place of `output` on success."""
         if self.is_local(output):
-            with whole_folder(output, is_transitions) as folder:
+            with atomic_folder(output, is_transitions) as folder:
                 yield f"file:{folder}"
                 for checksum in folder.glob(".*.crc"):
                     checksum.unlink()

@@ -3,19 +3,23 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from reagent_lite.arrays import Bools, Hashes, Ints
-from reagent_lite.dataset.convert import episode_offsets, unit_hashes
-from reagent_lite.timeline import Transitions
+from reagent_lite.data.convert import episode_offsets, unit_hashes
+
+if TYPE_CHECKING:
+    from reagent_lite.timeline import Transitions
 
 ARRAY_COLUMNS = (
     *("mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier"),
     *("state_features", "next_state_features", "time_diff", "reward", "metrics"),
     *("action", "action_index", "action_probability", "possible_actions", "possible_next_actions"),
+    "sample_weight",
 )
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
@@ -33,10 +37,10 @@ class _Block:
     episodes: slice
 
 
-class Catalog:
+class Dataset:
     """Holds a few bytes an episode. Subsets are boolean masks over the episodes, in file order."""
 
-    def __init__(self, transitions: Transitions) -> None:
+    def __init__(self, transitions: "Transitions") -> None:
         self.manifest = transitions.manifest
         self._blocks: list[_Block] = []
         units, lengths = [], []
@@ -44,6 +48,8 @@ class Catalog:
         for file in transitions.files:
             parquet = pq.ParquetFile(file)
             self.columns: list[str] = parquet.schema_arrow.names
+            if not self.manifest.table.weighted and "sample_weight" in self.columns:
+                self.columns.remove("sample_weight")  # a column of the user's, only carried along
             groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
             edges = np.cumsum([0, *(group.num_rows for group in groups)])
             offsets = episode_offsets(parquet.read(["terminal", "truncated"]))

@@ -6,11 +6,10 @@ or "NaN".
 """
 
 from functools import cached_property
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-ActionKind = Literal["discrete", "parametric", "continuous"]
+from reagent_lite.data.actions import ACTION_SPACES, ActionKind, ActionSpace
 
 
 class Feature(BaseModel):
@@ -48,3 +47,7 @@ class Schema(BaseModel):
     """The names of discrete actions."""
     action_features: list[Feature] = []
     """The features of a parametric or continuous action."""
+
+    @property
+    def action_space(self) -> ActionSpace:
+        return ACTION_SPACES[self.action_kind](self.actions, self.action_features)

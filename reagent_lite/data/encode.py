@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats
+from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
-from reagent_lite.schema import Feature
 
 
 def to_numpy(column: Any, dtype: type[np.generic] = np.float64) -> NDArray[Any]:

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from reagent_lite.arrays import Bools, Floats
-from reagent_lite.understanding.actions import Actions, Logger
-from reagent_lite.understanding.design import (
+from reagent_lite.inspection.actions import Actions, Logger
+from reagent_lite.inspection.design import (
     LATER_REWARDS,
     NEXT_REWARD,
     OUTCOMES,
@@ -22,8 +22,8 @@ from reagent_lite.understanding.design import (
     Design,
     later,
 )
-from reagent_lite.understanding.model import HeldOut
-from reagent_lite.understanding.statistics import (
+from reagent_lite.inspection.model import HeldOut
+from reagent_lite.inspection.statistics import (
     Matrix,
     centered,
     products,

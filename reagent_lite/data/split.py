@@ -9,16 +9,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Bools
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import episode_offsets
-from reagent_lite.dataset.encode import to_numpy
+from reagent_lite.data.convert import episode_offsets
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.encode import to_numpy
 from reagent_lite.errors import InputError
 from reagent_lite.settings.training import Split
 
 
 @dataclass(frozen=True)
-class Parts:
-    """Masks over a catalog's episodes."""
+class Splits:
+    """Masks over a dataset's episodes."""
 
     train: Bools
     validation: Bools
@@ -28,19 +28,19 @@ class Parts:
         return {name: int(mask.sum()) for name, mask in vars(self).items()}
 
 
-def split_episodes(catalog: Catalog, split: Split) -> Parts:
+def split_episodes(dataset: Dataset, split: Split) -> Splits:
     """By hash, a unit keeps its part as the logs grow, unless so few would leave a part empty."""
     shares = np.array([1 - split.validation - split.test, 1 - split.test])
     if split.by == "hash":
-        key: NDArray[Any] = catalog.unit
+        key: NDArray[Any] = dataset.unit
         parts = _cut(key, (shares * 2.0**64).astype(np.uint64))
         if all(parts.counts().values()):
             return parts
         of_units = np.unique(key)
     else:
-        units, unit_of_episode = np.unique(catalog.unit, return_inverse=True)
+        units, unit_of_episode = np.unique(dataset.unit, return_inverse=True)
         of_units = np.full(len(units), np.iinfo(np.int64).max)
-        np.minimum.at(of_units, unit_of_episode, _start_times(catalog))
+        np.minimum.at(of_units, unit_of_episode, _start_times(dataset))
         key = of_units[unit_of_episode]
         of_units.sort()
     distinct = np.unique(of_units)
@@ -55,17 +55,17 @@ def split_episodes(catalog: Catalog, split: Split) -> Parts:
     return _cut(key, distinct[[int(np.clip(edges[0], 1, second - 1)), second]])
 
 
-def _cut(key: NDArray[Any], edges: NDArray[Any]) -> Parts:
-    return Parts(key < edges[0], (key >= edges[0]) & (key < edges[1]), key >= edges[1])
+def _cut(key: NDArray[Any], edges: NDArray[Any]) -> Splits:
+    return Splits(key < edges[0], (key >= edges[0]) & (key < edges[1]), key >= edges[1])
 
 
-def _start_times(catalog: Catalog) -> NDArray[np.int64]:
+def _start_times(dataset: Dataset) -> NDArray[np.int64]:
     """[E]: numbers in the order of the episodes' first decisions."""
     clocks = ["timestamp", "sequence_number", "ds"]
-    if catalog.manifest.time_kind == "steps":
+    if dataset.manifest.time_kind == "steps":
         clocks.remove("sequence_number")
-    for clock in (name for name in clocks if name in catalog.columns):
-        tables = catalog.stream(np.ones(len(catalog), bool), [clock, "terminal", "truncated"])
+    for clock in (name for name in clocks if name in dataset.columns):
+        tables = dataset.stream(np.ones(len(dataset), bool), [clock, "terminal", "truncated"])
         starts = pa.concat_tables(table.take(episode_offsets(table)[:-1]) for table in tables)
         if starts[clock].null_count == 0:
             return to_numpy(pc.rank(starts[clock], tiebreaker="dense"), np.int64)

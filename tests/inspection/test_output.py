@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from benchmarks.inspect_problems import PROBLEMS, Logging, make_logs
 from reagent_lite.errors import InputError
 from reagent_lite.pipeline.inspect import inspect
-from tests.understanding.test_verdicts import changed
+from tests.inspection.test_verdicts import changed
 
 ODD_NAME = "<script>document.title='x'</script> $\\frac$ [bold]"
 

@@ -18,10 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Bools, Hashes, Ints, owners_of
-from reagent_lite.cpe.hashing import hash_rows, mix
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import episode_offsets, stable_hashes
-from reagent_lite.dataset.encode import is_text, to_numpy
+from reagent_lite.data.convert import episode_offsets, stable_hashes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.encode import is_text, to_numpy
+from reagent_lite.data.hashing import hash_rows, mix
 
 _CONTENT_BITS, _LENGTH_BITS = 14, 6
 _ID_SHIFT = np.uint64(_CONTENT_BITS + _LENGTH_BITS)
@@ -30,14 +30,14 @@ _LONGEST = 2**_LENGTH_BITS - 1
 _NONE = np.empty(0, dtype=np.uint64)
 
 
-def record_seen(catalog: Catalog, chosen: Bools) -> bytes:
+def record_seen(dataset: Dataset, chosen: Bools) -> bytes:
     """The content of a bundle's list of seen episodes."""
-    if catalog.manifest.settings.get("one_step"):
-        distinct = _distinct(np.concatenate([*_whole_rows(catalog, chosen), _NONE]))
+    if dataset.manifest.settings.get("one_step"):
+        distinct = _distinct(np.concatenate([*_whole_rows(dataset, chosen), _NONE]))
         if len(distinct) >= 0.99 * chosen.sum():
             return _stored(distinct)
     records = [_NONE]
-    for ids, offsets, rows in _blocks(catalog, chosen):
+    for ids, offsets, rows in _blocks(dataset, chosen):
         lengths = np.diff(offsets).clip(max=_LONGEST)
         content = _content(rows, offsets[:-1], lengths)
         records.append(ids << _ID_SHIFT | (lengths << _CONTENT_BITS).astype(np.uint64) | content)
@@ -48,11 +48,11 @@ def merge_seen(first: bytes, second: bytes) -> bytes:
     return _stored(np.concatenate([_loaded(first), _loaded(second)]))
 
 
-def find_seen(catalog: Catalog, stored: bytes) -> tuple[Bools, int]:
-    """The catalog's episodes that the list holds, and how many others only share an id with one."""
+def find_seen(dataset: Dataset, stored: bytes) -> tuple[Bools, int]:
+    """The dataset's episodes that the list holds, and how many others only share an id with one."""
     records = _loaded(stored)
     known, agrees, by_chance = [], [], []
-    for ids, offsets, rows in _blocks(catalog, np.ones(len(catalog), dtype=bool)):
+    for ids, offsets, rows in _blocks(dataset, np.ones(len(dataset), dtype=bool)):
         low = np.searchsorted(records, ids << _ID_SHIFT)
         high = np.searchsorted(records, ids << _ID_SHIFT | ~(~np.uint64(0) << _ID_SHIFT), "right")
         known.append(high > low)
@@ -70,8 +70,8 @@ def find_seen(catalog: Catalog, stored: bytes) -> tuple[Bools, int]:
         seen = same_content  # old episodes among fresh ones that reuse their ids
     else:
         seen = np.zeros_like(same_id)
-    if catalog.manifest.settings.get("one_step") and len(records):
-        blocks = _whole_rows(catalog, np.ones(len(catalog), dtype=bool))
+    if dataset.manifest.settings.get("one_step") and len(records):
+        blocks = _whole_rows(dataset, np.ones(len(dataset), dtype=bool))
         seen = seen | np.concatenate(
             [records.take(records.searchsorted(rows), mode="clip") == rows for rows in blocks]
         )
@@ -79,10 +79,10 @@ def find_seen(catalog: Catalog, stored: bytes) -> tuple[Bools, int]:
     return seen, matches - int(seen.sum())
 
 
-def _whole_rows(catalog: Catalog, chosen: Bools) -> Iterator[Hashes]:
+def _whole_rows(dataset: Dataset, chosen: Bools) -> Iterator[Hashes]:
     """Records of content alone, told from the others by a length of 0."""
     columns = ["state_features", "action", "action_probability", "timestamp", "decision_id"]
-    for table in catalog.stream(chosen, columns):
+    for table in dataset.stream(chosen, columns):
         fields = [column.combine_chunks() for column in table.columns]
         rows = pa.chunked_array([pa.StructArray.from_arrays(fields, table.column_names)])
         yield mix(_hashes(rows)) & ~np.uint64(_LONGEST << _CONTENT_BITS)
@@ -105,10 +105,10 @@ def _loaded(stored: bytes) -> Hashes:
     return np.asarray(np.load(io.BytesIO(stored), allow_pickle=False), dtype=np.uint64)
 
 
-def _blocks(catalog: Catalog, chosen: Bools) -> Iterator[tuple[Hashes, Ints, Hashes]]:
+def _blocks(dataset: Dataset, chosen: Bools) -> Iterator[tuple[Hashes, Ints, Hashes]]:
     """The episodes' id hashes, their offsets, and the running sum of their rows' hashes."""
     columns = ["mdp_id", "state_features", "action", "terminal", "truncated"]
-    for table in catalog.stream(chosen, columns):
+    for table in dataset.stream(chosen, columns):
         offsets = episode_offsets(table)
         step = np.arange(len(table)) - offsets[owners_of(offsets)]
         content = mix(_hashes(table["state_features"])) + _hashes(table["action"])

@@ -12,10 +12,10 @@ import torch
 from scipy import sparse
 
 from reagent_lite.arrays import Floats, owners_of
-from reagent_lite.dataset.episodes import Episodes
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.inspection.statistics import Matrix
 from reagent_lite.normalization import Normalization
 from reagent_lite.normalization.module import Normalizer
-from reagent_lite.understanding.statistics import Matrix
 
 _MOST_COLUMNS = 256
 

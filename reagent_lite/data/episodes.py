@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Hashes, Ints, owners_of, take_groups
-from reagent_lite.choices import Choices
-from reagent_lite.schema import Schema
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Episodes:
     """[N]: the logged action's place among its state's choices."""
     action_values: Floats | None
     """[N, action features]: the logged continuous action."""
+    sample_weight: Floats | None = None
+    """[E]: how many episodes each stands for in down-sampled logs; None if they are not."""
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -108,4 +110,5 @@ class Episodes:
             choices=None if self.choices is None else self.choices.take(states),
             action_index=None if self.action_index is None else self.action_index[rows],
             action_values=None if self.action_values is None else self.action_values[rows],
+            sample_weight=None if self.sample_weight is None else self.sample_weight[episodes],
         )

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reagent_lite.dataset.catalog import Catalog
-from reagent_lite.dataset.convert import stable_hashes, to_episodes
-from reagent_lite.dataset.encode import encode_features
+from reagent_lite.data.convert import stable_hashes, to_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.encode import encode_features
+from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError
-from reagent_lite.schema import Feature, Schema
 from reagent_lite.timeline import Transitions
 from tests.training.problems import LOGGER, MDP, prepare
 
@@ -34,7 +34,7 @@ def customers(count):
 
 def units_by_part(data):
     return {
-        name: {int(unit[1:]) for unit in data.catalog.read(mask)["unit_id"].to_pylist()}
+        name: {int(unit[1:]) for unit in data.dataset.read(mask)["unit_id"].to_pylist()}
         for name, mask in vars(data.parts).items()
     }
 
@@ -64,15 +64,15 @@ def test_a_handful_of_units_still_fills_each_part(count, tmp_path):
 
 def test_any_subset_is_read_whole_though_episodes_span_row_groups(tmp_path):
     transitions = Transitions(
-        tmp_path, prepare(MDP.logs(LOGGER, rows=500), tmp_path).catalog.manifest
+        tmp_path, prepare(MDP.logs(LOGGER, rows=500), tmp_path).dataset.manifest
     )
     whole = pa.concat_tables(map(pq.read_table, transitions.files))
     for file in transitions.files:
         pq.write_table(pq.read_table(file), file, row_group_size=3)
-    catalog = Catalog(transitions)
-    chosen = catalog.sample(np.ones(len(catalog), dtype=bool), 200)
-    assert 100 < catalog.rows(chosen) < 300
-    assert catalog.read(chosen, whole.column_names) == whole.filter(chosen.repeat(catalog.length))
+    dataset = Dataset(transitions)
+    chosen = dataset.sample(np.ones(len(dataset), dtype=bool), 200)
+    assert 100 < dataset.rows(chosen) < 300
+    assert dataset.read(chosen, whole.column_names) == whole.filter(chosen.repeat(dataset.length))
 
 
 def test_features_are_encoded_without_loss():
@@ -102,9 +102,9 @@ def test_a_final_state_is_used_only_where_its_possible_actions_are_known(tmp_pat
 
     rows = episode("i", [["b", "a"], ["b", "a"]]) + episode("ii", [["a", "b"], ["b"]])
     rows += episode("iii", [["a", "b"], ["b"]], possible_next_actions=["c"])
-    catalog = prepare(pa.Table.from_pylist(rows), tmp_path).catalog
+    dataset = prepare(pa.Table.from_pylist(rows), tmp_path).dataset
     schema = Schema(state_features=[Feature(name="x")], action_kind="discrete", actions=[*"abc"])
-    episodes = to_episodes(catalog.read(np.ones(3, dtype=bool)), schema)
+    episodes = to_episodes(dataset.read(np.ones(3, dtype=bool)), schema)
     offers = np.split(episodes.choices.candidates, episodes.choices.offsets[1:-1])
     finals = {episodes.states[s, 0]: offers[s].tolist() for s in range(6, len(episodes.states))}
     assert finals == {11: [1, 0], 13: [2]}

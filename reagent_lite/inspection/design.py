@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.normalization import Normalization
-from reagent_lite.normalization.module import Normalizer
-from reagent_lite.understanding.actions import Actions
-from reagent_lite.understanding.statistics import (
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.inspection.actions import Actions
+from reagent_lite.inspection.statistics import (
     Clusters,
     Matrix,
     centered,
     standardized,
     unexplained,
 )
+from reagent_lite.normalization import Normalization
+from reagent_lite.normalization.module import Normalizer
 
 REWARD, ENDING, NEXT_REWARD, LATER_REWARDS = range(4)
 OUTCOMES = 4

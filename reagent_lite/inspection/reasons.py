@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from reagent_lite.arrays import Bools
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.understanding.design import ENDING, REWARD
-from reagent_lite.understanding.findings import ActionUse, Reason
-from reagent_lite.understanding.leaks import Leak
-from reagent_lite.understanding.study import Study
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.inspection.design import ENDING, REWARD
+from reagent_lite.inspection.findings import ActionUse, Reason
+from reagent_lite.inspection.leaks import Leak
+from reagent_lite.inspection.study import Study
 
 _LITTLE_EXPLORATION = 0.08  # epsilon-greedy at 0.05 gives 0.0975
 _FEW_ROWS, _FEW_REWARDS, _FEW_ENDINGS = 2_000, 200, 30

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from reagent_lite.arrays import Bools
-from reagent_lite.understanding.actions import Actions, Logger
-from reagent_lite.understanding.design import (
+from reagent_lite.inspection.actions import Actions, Logger
+from reagent_lite.inspection.design import (
     ENDING,
     LATER_REWARDS,
     NEXT_REWARD,
@@ -14,11 +14,11 @@ from reagent_lite.understanding.design import (
     REWARD,
     Design,
 )
-from reagent_lite.understanding.effects import Effects, estimate_logger, foreteller, measure_effects
-from reagent_lite.understanding.findings import Verdict
-from reagent_lite.understanding.influence import Influence
-from reagent_lite.understanding.model import HeldOut
-from reagent_lite.understanding.statistics import centered
+from reagent_lite.inspection.effects import Effects, estimate_logger, foreteller, measure_effects
+from reagent_lite.inspection.findings import Verdict
+from reagent_lite.inspection.influence import Influence
+from reagent_lite.inspection.model import HeldOut
+from reagent_lite.inspection.statistics import centered
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,11 @@ from collections.abc import Collection
 import numpy as np
 
 from reagent_lite.arrays import Floats
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.normalization import Normalization
-from reagent_lite.timeline import Manifest
-from reagent_lite.understanding import reasons
-from reagent_lite.understanding.actions import Usage, describe_actions, logged_logger
-from reagent_lite.understanding.design import ENDING, OUTCOMES, REWARD, make_design
-from reagent_lite.understanding.findings import (
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.inspection import reasons
+from reagent_lite.inspection.actions import Usage, describe_actions, logged_logger
+from reagent_lite.inspection.design import ENDING, OUTCOMES, REWARD, make_design
+from reagent_lite.inspection.findings import (
     ActionUse,
     Effect,
     FeatureFindings,
@@ -19,9 +17,11 @@ from reagent_lite.understanding.findings import (
     Inspection,
     Reason,
 )
-from reagent_lite.understanding.leaks import Leak, find_leaks
-from reagent_lite.understanding.model import seeded
-from reagent_lite.understanding.study import Study, study
+from reagent_lite.inspection.leaks import Leak, find_leaks
+from reagent_lite.inspection.model import seeded
+from reagent_lite.inspection.study import Study, study
+from reagent_lite.normalization import Normalization
+from reagent_lite.timeline import Manifest
 
 _OUTCOME_NAMES = ("reward", "ending", "next_reward", "later_rewards")
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from reagent_lite.schema import ActionKind
+from reagent_lite.data.actions import ActionKind
 
 FORMAT = "reagent-lite inspection"
 JSON_FILE, HTML_FILE = "inspect.json", "inspect.html"

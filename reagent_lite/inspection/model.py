@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, silu
 
 from reagent_lite.arrays import Ints
-from reagent_lite.understanding.statistics import Clusters, Matrix, ridge
+from reagent_lite.inspection.statistics import Clusters, Matrix, ridge
 
 _HIDDEN = 48
 _BATCH = 512

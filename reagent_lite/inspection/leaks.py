@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from reagent_lite.arrays import Floats
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.understanding.design import Design
-from reagent_lite.understanding.statistics import Matrix, products, standardized, unexplained
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.inspection.design import Design
+from reagent_lite.inspection.statistics import Matrix, products, standardized, unexplained
 
 _COPY = 0.998
 _CANDIDATES = 6  # for each outcome, beside copies

@@ -3,10 +3,10 @@
 import numpy as np
 
 from reagent_lite.arrays import Bools
-from reagent_lite.understanding.actions import Actions, Logger
-from reagent_lite.understanding.design import ENDING, LATER_REWARDS, OUTCOMES, REWARD, Design
-from reagent_lite.understanding.model import HeldOut
-from reagent_lite.understanding.statistics import Matrix, Means, unexplained, z_needed
+from reagent_lite.inspection.actions import Actions, Logger
+from reagent_lite.inspection.design import ENDING, LATER_REWARDS, OUTCOMES, REWARD, Design
+from reagent_lite.inspection.model import HeldOut
+from reagent_lite.inspection.statistics import Matrix, Means, unexplained, z_needed
 
 _LEAST_FOR_OUTCOME = 5e-4
 _LEAST_FOR_FEATURE = 5e-3

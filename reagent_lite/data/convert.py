@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of, take_groups
-from reagent_lite.choices import Choices
-from reagent_lite.dataset.encode import encode_features, to_numpy
-from reagent_lite.dataset.episodes import Episodes
-from reagent_lite.schema import Schema
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.encode import encode_features, to_numpy
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.data.schema import Schema
 
 
 def stable_hashes(names: Any) -> Hashes:
@@ -59,6 +59,9 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     if "metrics" in table.column_names:
         columns = zip(table["metrics"].type.names, table["metrics"].flatten(), strict=True)
         metrics = {name: np.nan_to_num(to_numpy(values)) for name, values in columns}
+    sample_weight = None
+    if "sample_weight" in table.column_names:
+        sample_weight = to_numpy(table["sample_weight"])[first]
     return Episodes(
         schema=schema,
         offsets=offsets,
@@ -74,6 +77,7 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
         choices=choices,
         action_index=action_index,
         action_values=action_values,
+        sample_weight=sample_weight,
     )
 
 

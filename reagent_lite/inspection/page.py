@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from reagent_lite.inspection.findings import HTML_FILE, JSON_FILE, Inspection
 from reagent_lite.pages import render
 from reagent_lite.pages.plotting import ACCENT, COLOURS, MUTED, inline, new_plot
-from reagent_lite.understanding.findings import HTML_FILE, JSON_FILE, Inspection
 
 _MOST_LINES = 16
 _OUTCOMES = {
