@@ -11,13 +11,11 @@ units. B is the number of states, K of discrete actions, C of candidates in all 
 """
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
-from reagent_lite.arrays import Floats, owners_of
+from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import SquashedNormal, bcq_filter, probabilities
 from reagent_lite.bundle.manifest import (
     GRAPH_FILE,
@@ -26,6 +24,7 @@ from reagent_lite.bundle.manifest import (
     model_version,
     read_manifest,
 )
+from reagent_lite.data.actions import Continuous
 from reagent_lite.data.choices import Choices
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
@@ -35,6 +34,7 @@ class Bundle:
     def __init__(self, path: PathLike, *, threads: int = 1) -> None:
         self.folder: Path = find_bundle(path)
         self.manifest = manifest = read_manifest(self.folder)
+        self.action_space = manifest.inputs.action_space
         graph = self.read(GRAPH_FILE)
         rules = manifest.inputs, manifest.exploration, manifest.filter_threshold
         if model_version(graph, *rules) != manifest.model_version:
@@ -64,17 +64,9 @@ class Bundle:
 
     def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
         """The graph's outputs: ragged like `choices`, or one row a state for continuous actions."""
-        feed: dict[str, NDArray[Any]] = {"state": states}
-        parametric = self.manifest.inputs.action_kind == "parametric"
-        if choices is not None and parametric:
-            feed |= {"candidates": choices.candidates, "owner": owners_of(choices.offsets)}
-        outputs = self._session.run(self._output_names, feed)
-        if choices is None or parametric:
-            return [output.astype(np.float64) for output in outputs]
-        places = choices.candidates
-        if len(states) > 1:
-            places = places + owners_of(choices.offsets) * outputs[0].shape[1]
-        return [dense.take(places).astype(np.float64) for dense in outputs]
+        space = self.action_space
+        outputs = self._session.run(self._output_names, space.network_inputs(states, choices))
+        return [space.select_outputs(output, choices).astype(np.float64) for output in outputs]
 
     def score(self, states: Floats, choices: Choices) -> tuple[Floats, Floats]:
         """The Q-value and the served probability of each candidate, both ragged like `choices`."""
@@ -87,10 +79,11 @@ class Bundle:
 
     def distribution(self, states: Floats) -> SquashedNormal:
         """The served distribution of a continuous action in each state."""
-        features = self.manifest.inputs.action_features
+        space = self.action_space
+        assert isinstance(space, Continuous)
         return SquashedNormal(
             mean=self.outputs(states, None)[0],
             std=self.manifest.exploration.noise or 0.0,
-            low=np.array([feature.low for feature in features]),
-            high=np.array([feature.high for feature in features]),
+            low=space.low,
+            high=space.high,
         )

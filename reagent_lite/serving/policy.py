@@ -18,7 +18,8 @@ class Policy:
     """
 
     def __init__(self, bundle: PathLike, *, seed: int | None = None) -> None:
-        self._decider = Decider(Bundle(bundle), seed)
+        self.bundle = Bundle(bundle)
+        self._decider = Decider(self.bundle, seed)
 
     @classmethod
     def load(cls, bundle: PathLike, *, seed: int | None = None) -> Self:
