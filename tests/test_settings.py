@@ -64,3 +64,22 @@ def test_a_key_given_twice_is_refused_with_its_line(tmp_path):
     (tmp_path / "s.yaml").write_text("gamma: 0.5\nseed: 1\ngamma: 0.6\n")
     with pytest.raises(InputError, match=r"line 3.*'gamma' is given twice"):
         load_settings(tmp_path / "s.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["größe", "café", "São Paulo", "coût en €", "°C"])
+def test_a_file_gives_the_same_settings_however_it_was_saved(encoding, name, tmp_path):
+    text = f"columns:\r\n  reward: {name}\r\n"
+    (tmp_path / "s.yaml").write_bytes(text.encode(encoding))
+    assert load_settings(tmp_path / "s.yaml").columns.reward == name
+
+
+def test_utf_8_of_few_letters_is_not_taken_for_another_encoding(tmp_path):
+    (tmp_path / "s.yaml").write_text("columns.reward: ±€\n", encoding="utf-8")
+    assert load_settings(tmp_path / "s.yaml").columns.reward == "±€"
+
+
+def test_a_file_that_is_not_text_is_refused(tmp_path):
+    (tmp_path / "s.yaml").write_bytes(b"\x81\x8d\xff")
+    with pytest.raises(InputError, match="UTF-8"):
+        load_settings(tmp_path / "s.yaml")

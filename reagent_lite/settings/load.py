@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
 from reagent_lite.settings.tree import Settings
+from reagent_lite.text import detect_encoding
 
 SettingsLike = Settings | Mapping[str, Any] | PathLike | None
 """What every function takes as `settings`: the tree, a (nested or dotted) mapping, or a file."""
@@ -47,7 +48,21 @@ for _tag, _pattern in {
 
 
 def load_settings(source: SettingsLike = None, overrides: Iterable[str] = ()) -> Settings:
-    """Validated settings from `source`, then `dotted.key=value` overrides with YAML values."""
+    """Read and validate settings.
+
+    Args:
+        source: A YAML file, a mapping with nested or dotted keys, or `Settings`. None gives the
+            defaults.
+        overrides: Texts of the form `dotted.key=value`, with a YAML value, as `--set` takes them.
+            They are applied after `source`.
+
+    Returns:
+        The settings, which every function takes as `settings`.
+
+    Example:
+        >>> rl.load_settings("settings.yaml", ["training.steps=5000"]).training.steps
+        5000
+    """
     tree = _read(source)
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -84,7 +99,10 @@ def _read(source: SettingsLike) -> dict[str, Any]:
     stated: object = source
     if source is not None and not isinstance(source, Mapping):
         try:
-            stated = _parse(_decode(Path(source).read_bytes()), str(source))
+            content = Path(source).read_bytes()
+            stated = _parse(content.decode(detect_encoding(content)), str(source))
+        except UnicodeError as error:
+            raise InputError(f"The settings {source} are not text. Save them as UTF-8.") from error
         except OSError as error:
             raise InputError(f"Cannot read the settings {source}: {error.strerror}.") from error
     if stated is not None and not isinstance(stated, Mapping):
@@ -93,13 +111,6 @@ def _read(source: SettingsLike) -> dict[str, Any]:
     for key, value in (stated or {}).items():
         _assign(tree, str(key), value)
     return tree
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def _parse(text: str, origin: str) -> Any:

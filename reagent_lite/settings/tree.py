@@ -13,7 +13,16 @@ from reagent_lite.settings.training import Network, Online, Split, Training, Tun
 
 
 class Settings(Section):
-    """Every setting of every stage. `load_settings` builds it from YAML and overrides."""
+    """Every setting of every stage; docs/settings.md lists them.
+
+    Args:
+        **settings: Top-level settings by name, and a mapping for each section. `load_settings`
+            also takes dotted keys and YAML files.
+
+    Example:
+        >>> settings = rl.Settings(gamma=0.95, training={"steps": 5000})
+        >>> rl.train_offline("logs.csv", "runs/first", settings=settings)
+    """
 
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds sampling, training and evaluation. The split does not depend on it."""
