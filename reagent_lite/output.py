@@ -1,17 +1,88 @@
-"""Output that appears whole or not at all, and never replaces what is not ours."""
+"""Output that appears whole or not at all, has one writer, and never replaces what is not ours.
+
+A command writes under a hidden name beside its output, such as `.run.reagent-lite.partial`, and
+renames that into place. A folder that cannot be renamed, such as a mount point, holds the hidden
+files itself, and its entries are moved instead. Whatever a killed command left is cleared by the
+next one that claims the path.
+"""
 
 import ctypes
 import os
+import re
 import secrets
 import shutil
 import sys
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from reagent_lite.errors import InputError
+from reagent_lite.errors import InputError, reporting_full_disk
+from reagent_lite.locks import lock_file
 
 PathLike = str | os.PathLike[str]
+
+_WORKING_FILE = re.compile(r"(?:\.(?P<target>.+))?\.reagent-lite\.(lock|partial|old|new)")
+_SCRATCH_PREFIX = "reagent-lite-scratch-"
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """The hidden files through which one output is written: inside it, or else beside it."""
+
+    target: Path
+    inside: bool
+
+    def path(self, role: str) -> Path:
+        if self.inside:
+            return self.target / f".reagent-lite.{role}"
+        return self.target.with_name(f".{self.target.name}.reagent-lite.{role}")
+
+    def commit(self) -> None:
+        """Put the finished folder in place, in steps that `recover` can finish or undo."""
+        partial, old = self.path("partial"), self.path("old")
+        if self.inside:
+            old.mkdir()
+            for name in sorted(contents(self.target), reverse=True):
+                (self.target / name).rename(old / name)
+            partial.rename(self.path("new"))
+            self.recover()
+        elif not self.target.exists():
+            partial.rename(self.target)
+        elif not _exchange(partial, self.target):
+            self.target.rename(old)
+            partial.rename(self.target)
+
+    def recover(self) -> None:
+        """Leave the old output or the new one, whole, and no other file but the lock."""
+        old, new = self.path("old"), self.path("new")
+        if self.inside:
+            source = new if new.exists() else old
+            # Sorted, so that a manifest arrives first and a reader can tell that files are missing.
+            for entry in sorted(source.glob("*")):
+                entry.rename(self.target / entry.name)
+        elif old.exists() and not self.target.exists():
+            old.rename(self.target)
+        for path in (old, new, self.path("partial")):
+            _remove(path)
+
+
+_claims: dict[tuple[int, Path], _Staging] = {}
+"""By thread and output, so that a command may claim again what it holds, and no other thread."""
+
+
+@contextmanager
+def claim(path: PathLike) -> Iterator[None]:
+    """Be the only writer of a file or folder, whether or not it exists yet."""
+    with _claimed(path):
+        yield
+
+
+def contents(folder: Path) -> set[str]:
+    """The names in a folder, without the hidden files of a command that is or was at work."""
+    return {entry.name for entry in folder.iterdir() if not _WORKING_FILE.fullmatch(entry.name)}
 
 
 def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
@@ -20,7 +91,7 @@ def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, but the output is a folder. Choose another path.")
-    if any(folder.iterdir()) and not is_ours(folder):
+    if contents(folder) and not is_ours(folder):
         raise InputError(
             f"{folder} holds files that this command did not write, so it is left as it is. "
             "Choose a new or empty folder."
@@ -29,73 +100,130 @@ def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
 
 @contextmanager
 def atomic_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path` if the block succeeds."""
-    folder = Path(path).resolve()
-    check_replaceable(folder, is_ours)
-    with _scratch_beside(folder) as scratch:
-        scratch.mkdir()
-        yield scratch
-        check_replaceable(folder, is_ours)
-        if not folder.exists():
-            scratch.rename(folder)
-        elif not _exchange(scratch, folder):
-            old = scratch.with_suffix(".old")
-            folder.rename(old)
-            scratch.rename(folder)
-            shutil.rmtree(old)
+    """Yield an empty folder that takes the place of `path` if the block succeeds."""
+    with _claimed(path) as staging:
+        check_replaceable(staging.target, is_ours)
+        try:
+            staging.path("partial").mkdir()
+            yield staging.path("partial")
+            check_replaceable(staging.target, is_ours)
+            staging.commit()
+        finally:
+            staging.recover()
 
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that, once written and flushed to disk, takes the place of `path`."""
-    file = Path(path).resolve()
-    if file.is_dir():
+    """Yield a path whose file, once written and flushed to disk, takes the place of `path`."""
+    if Path(path).is_dir():
         raise InputError(f"{path} is a folder, but the output is a file. Choose another path.")
-    with _scratch_beside(file) as scratch:
-        yield scratch
-        with scratch.open("r+b") as written:
-            os.fsync(written.fileno())
-        scratch.replace(file)
+    with _claimed(path) as staging:
+        partial = staging.path("partial")
+        try:
+            yield partial
+            with partial.open("r+b") as written:
+                os.fsync(written.fileno())
+            partial.replace(staging.target)
+        finally:
+            staging.recover()
 
 
 @contextmanager
-def exclusive_lock(marker: Path) -> Iterator[None]:
-    """Hold a lock on an existing file for its folder's sake. It ends with the process."""
-    with marker.open("rb") as lock:
-        if sys.platform != "win32":
-            import fcntl
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If its process is killed, the next call on this machine removes it."""
+    root = Path(tempfile.gettempdir())
+    for lock in root.glob(f".{_SCRATCH_PREFIX}*.lock"):
+        # It may be in use, or be another user's.
+        with suppress(OSError), lock_file(lock):
+            _remove(root / lock.stem.removeprefix("."))
+    folder = root / f"{_SCRATCH_PREFIX}{secrets.token_hex(8)}"
+    with (
+        reporting_full_disk(folder, "set TMPDIR to a folder on a larger disk"),
+        lock_file(root / f".{folder.name}.lock", wait=True),
+    ):
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            _remove(folder)
 
+
+def remove_leftovers(folder: Path) -> None:
+    """Clear what killed commands left of the outputs directly within a folder."""
+    for entry in list(folder.iterdir()):
+        found = _WORKING_FILE.fullmatch(entry.name)
+        if found and found["target"]:
+            with suppress(InputError), claim(folder / found["target"]):  # unless still at work
+                pass
+
+
+@contextmanager
+def _claimed(path: PathLike) -> Iterator[_Staging]:
+    target = Path(path).resolve()
+    key = (threading.get_ident(), target)
+    with reporting_full_disk(path), ExitStack() as stack:
+        if key not in _claims:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _claims[key] = _lock(target, stack)
             except BlockingIOError:
                 raise InputError(
-                    f"Another process is writing {marker.parent}. Wait for it, or end it."
+                    f"Another command is writing {path}. Wait for it, or choose another path."
                 ) from None
-        yield
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write to {path}: {error.strerror}. Choose another path."
+                ) from error
+            stack.callback(_claims.pop, key)
+        yield _claims[key]
 
 
-@contextmanager
-def _scratch_beside(target: Path) -> Iterator[Path]:
-    """A hidden name on the target's file system, where a rename is atomic."""
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    made = [parent for parent in target.parents if not parent.exists()]
+def _lock(target: Path, stack: ExitStack) -> _Staging:
+    """Take the locks of an output, until `stack` closes, and clear what a killed writer left."""
+    for parent in reversed(target.parents):
+        if not parent.exists():
+            parent.mkdir(exist_ok=True)
+            stack.callback(_remove_if_empty, parent)
+    beside, inside = _Staging(target, inside=False), _Staging(target, inside=True)
+    parent_is_writable = os.access(target.parent, os.W_OK) and target != target.parent
+    if parent_is_writable or not target.is_dir():
+        stack.enter_context(lock_file(beside.path("lock")))
+        beside.recover()
+    if not target.is_dir():
+        return beside
+    # A command in a container may know the folder as a mount point, and hold only the inner lock.
+    with ExitStack() as inner:
+        inner.enter_context(lock_file(inside.path("lock")))
+        inside.recover()
+        if parent_is_writable and _can_be_renamed(beside, inside):
+            return beside
+        stack.push(inner.pop_all())
+        return inside
+
+
+def _can_be_renamed(beside: _Staging, inside: _Staging) -> bool:
+    if Path.cwd().is_relative_to(beside.target):
+        return False  # the user's shell would be left in a deleted folder
+    # `os.path.ismount` misses a bind mount, but no file can be renamed across one.
+    beside.path("partial").touch()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch.touch()
-        scratch.unlink()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {target}: {error.strerror}. Choose another path."
-        ) from error
-    try:
-        yield scratch
-    finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
-        for parent in made:
-            with suppress(OSError):  # not empty: the output arrived
-                parent.rmdir()
+        beside.path("partial").rename(inside.path("partial"))
+    except OSError:
+        beside.path("partial").unlink()
+        return False
+    inside.path("partial").unlink()
+    return True
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -105,3 +233,9 @@ def _exchange(first: Path, second: Path) -> bool:
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
     return bool(renameat2 and renameat2(here, bytes(first), here, bytes(second), exchange) == 0)
+
+
+@contextmanager
+def exclusive_lock(marker: Path) -> Iterator[None]:
+    with claim(marker):
+        yield
