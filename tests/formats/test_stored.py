@@ -17,8 +17,8 @@ RUNS = ("search", "rainbow", "parametric", "continuous")
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
 def stored(request, tmp_path):
-    shutil.unpack_archive(request.param, tmp_path)
-    return tmp_path
+    shutil.unpack_archive(request.param, tmp_path / request.param.stem)
+    return tmp_path / request.param.stem
 
 
 def holds(whole, part):
@@ -30,10 +30,35 @@ def holds(whole, part):
     return whole == part
 
 
+def close(answer):
+    """Sums in float32 differ in their last digits between processors."""
+    if isinstance(answer, dict):
+        return {key: close(value) for key, value in answer.items()}
+    if isinstance(answer, list):
+        return [close(value) for value in answer]
+    return pytest.approx(answer, rel=1e-4, abs=1e-5) if isinstance(answer, float) else answer
+
+
+def frozen_decisions(stored, run):
+    file = Path(__file__).parent / f"{stored.name}-decisions.json"
+    records = [record for record in json.loads(file.read_bytes()) if record["run"] == run]
+    assert records
+    return records
+
+
 def test_there_is_an_archive():
     assert ARCHIVES
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_a_bundle_gives_the_same_answers_and_seeded_draws(stored, run):
+    policy = rl.Policy(stored / run, seed=0)
+    for record in frozen_decisions(stored, run):
+        answer = policy.act(**record["request"])
+        assert {key: answer[key] for key in record["answer"]} == close(record["answer"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_bundle_and_its_checkpoint_decide_as_they_did(stored, run):
     then = json.loads((stored / "decisions.json").read_bytes())
@@ -42,6 +67,11 @@ def test_a_bundle_and_its_checkpoint_decide_as_they_did(stored, run):
     for bundle in (run, "again"):
         now = rl.Policy(stored / bundle, seed=0).act(**then["requests"][run])
         assert now[field] == pytest.approx(then["answers"][run][field], rel=1e-4, abs=1e-5)
+    policy = rl.Policy(stored / "again", seed=0)
+    for record in frozen_decisions(stored, run):
+        answer = policy.act(**record["request"])
+        del record["answer"]["model_version"]  # a hash of the graph, which exporters lay out anew
+        assert {key: answer[key] for key in record["answer"]} == close(record["answer"])
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -56,6 +86,7 @@ def test_a_normalization_opens_whole(stored):
     assert holds(Normalization.model_validate(written).model_dump(mode="json"), written)
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_from_its_transitions(stored):
     report = rl.tune(stored / "transitions", stored / "search", 2)
     assert len(pd.read_csv(stored / "search" / "trials.csv")) == 2
