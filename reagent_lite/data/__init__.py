@@ -1,1 +1,1 @@
-"""Transitions as arrays: choosing episodes, reading them within a memory budget, encoding them."""
+"""What every stage shares: the schema, the action space, raw values as numbers, and episodes."""

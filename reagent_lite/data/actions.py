@@ -31,7 +31,7 @@ class ActionSpace:
 
     kind: ClassVar[ActionKind]
     finite: ClassVar[bool] = True
-    """Whether each state offers a list of candidates, so that its `Choices` are not None."""
+    """Whether each state has a list of candidates, so that its `Choices` are not None."""
     feature_column: ClassVar[str | None] = None
     """The column of the transitions that holds the actions' features, if they have any."""
 
@@ -45,7 +45,7 @@ class ActionSpace:
 
 
 class Discrete(ActionSpace):
-    """Named actions. The network scores them all, and each state offers some of them."""
+    """Named actions. The network scores them all, and each state allows some of them."""
 
     kind = "discrete"
 
@@ -56,7 +56,7 @@ class Discrete(ActionSpace):
         return np.asarray(output[owners_of(choices.offsets), choices.candidates])
 
     def all_actions(self, states: int) -> Choices:
-        """Every action, on offer in each of this many states."""
+        """The choices of this many states that allow every action."""
         count = len(self.names)
         return Choices(offsets_of(np.full(states, count)), np.tile(np.arange(count), states))
 

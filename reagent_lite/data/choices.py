@@ -1,4 +1,4 @@
-"""The actions on offer in each of several states."""
+"""The possible actions in each of several states."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +10,12 @@ from reagent_lite.arrays import Ints, take_groups
 
 @dataclass(frozen=True)
 class Choices:
-    """A ragged array of candidates, in the order of `possible_actions`. No state has none."""
+    """A ragged array of candidates, in the order of `possible_actions`. Each state has some."""
 
     offsets: Ints
     """[states + 1]"""
     candidates: NDArray[Any]
-    """Discrete: [C] places in `Schema.actions`. Parametric: [C, features], encoded, float64."""
+    """Discrete: [C] indices into `Schema.actions`. Parametric: [C, features], encoded, float64."""
 
     def take(self, states: Ints) -> "Choices":
         positions, offsets = take_groups(self.offsets, states)

@@ -1,6 +1,7 @@
 """A table of whole episodes' transitions to `Episodes`."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of, take_groups
+from reagent_lite.data.actions import ActionSpace, Continuous, Parametric
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.encode import encode_features, to_numpy
 from reagent_lite.data.episodes import Episodes
@@ -21,11 +23,13 @@ def stable_hashes(names: Any) -> Hashes:
 
 
 def episode_offsets(table: pa.Table) -> Ints:
+    """[E + 1]: where each episode begins, and where the last one ends."""
     ends = to_numpy(pc.or_(table["terminal"], table["truncated"]), np.bool_)
     return np.concatenate([[0], np.flatnonzero(ends) + 1])
 
 
 def unit_hashes(table: pa.Table, first_rows: Ints) -> Hashes:
+    """[E]: a hash of each episode's `unit_id`, or else of its `mdp_id`."""
     units = table["mdp_id"].take(first_rows)
     if "unit_id" in table.column_names:
         units = pc.coalesce(table["unit_id"].take(first_rows), units)
@@ -42,13 +46,19 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     first, last = offsets[:-1], offsets[1:] - 1
     terminal = to_numpy(table["terminal"], np.bool_)[last]
     has_final = ~terminal & to_numpy(table["next_state_features"].is_valid(), np.bool_)[last]
+    space = schema.action_space
     choices = action_index = action_values = None
-    if schema.action_kind == "continuous":
-        action_values = encode_features(table["action"], schema.action_features)
-    else:
-        offered = _offered(table, "possible_actions", schema)
-        action_index = _action_index(table, offered, schema)
-        choices, has_final = _with_final_choices(table, offered, offsets, has_final, schema)
+    match space:
+        case Continuous():
+            action_values = encode_features(table["action"], space.features)
+        case Parametric():
+            choices = _parametric_choices(table, "possible_actions", space)
+            action_index = to_numpy(table["action_index"], np.int64)
+            choices, has_final = _add_final(table, choices, has_final, _parametric_choices, space)
+        case _:
+            choices = _discrete_choices(table, "possible_actions", space)
+            action_index = _discrete_action_index(table, choices, space)
+            choices, has_final = _add_final(table, choices, has_final, _discrete_choices, space)
 
     final_rows = last[has_final]
     next_state = np.arange(1, len(table) + 1)
@@ -81,69 +91,76 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     )
 
 
-def _codes(names: Any, schema: Schema) -> Ints:
-    return to_numpy(pc.index_in(names, value_set=pa.array(schema.actions, pa.string())), np.int32)
+def _action_codes(names: Any, space: ActionSpace) -> Ints:
+    return to_numpy(pc.index_in(names, value_set=pa.array(space.names, pa.string())), np.int32)
 
 
-def _lengths(table: pa.Table, column: str) -> Ints:
+def _list_lengths(table: pa.Table, column: str) -> Ints:
     if column not in table.column_names:
         return np.zeros(len(table), dtype=np.int64)
     return to_numpy(pc.list_value_length(table[column]).fill_null(0), np.int64)
 
 
-def _offered(table: pa.Table, column: str, schema: Schema) -> Choices:
-    """The candidates in a column of lists. A discrete row that lists none offers every action."""
-    lengths = _lengths(table, column)
-    if schema.action_kind == "parametric":
-        listed = pc.list_flatten(table[column])
-        return Choices(offsets_of(lengths), encode_features(listed, schema.action_features))
-    offsets = offsets_of(np.where(lengths > 0, lengths, len(schema.actions)))
+def _parametric_choices(table: pa.Table, column: str, space: ActionSpace) -> Choices:
+    candidates = encode_features(pc.list_flatten(table[column]), space.features)
+    return Choices(offsets_of(_list_lengths(table, column)), candidates)
+
+
+def _discrete_choices(table: pa.Table, column: str, space: ActionSpace) -> Choices:
+    """In a row that lists no actions, every action is possible."""
+    lengths = _list_lengths(table, column)
+    offsets = offsets_of(np.where(lengths > 0, lengths, len(space.names)))
     codes = np.empty(offsets[-1], dtype=np.int32)
     is_listed = np.repeat(lengths > 0, np.diff(offsets))
     if lengths.any():
-        codes[is_listed] = _codes(pc.list_flatten(table[column]), schema)
-    codes[~is_listed] = np.tile(np.arange(len(schema.actions)), np.count_nonzero(lengths == 0))
+        codes[is_listed] = _action_codes(pc.list_flatten(table[column]), space)
+    codes[~is_listed] = np.tile(np.arange(len(space.names)), np.count_nonzero(lengths == 0))
     return Choices(offsets, codes)
 
 
-def _action_index(table: pa.Table, offered: Choices, schema: Schema) -> Ints:
-    if schema.action_kind == "parametric":
-        return to_numpy(table["action_index"], np.int64)
-    taken = _codes(table["action"], schema).repeat(np.diff(offered.offsets))
-    matches = np.flatnonzero(offered.candidates == taken)
-    starts = offered.offsets[:-1]
+def _discrete_action_index(table: pa.Table, choices: Choices, space: ActionSpace) -> Ints:
+    """[N]: the index of the first of each row's candidates that is its logged action."""
+    logged = _action_codes(table["action"], space).repeat(np.diff(choices.offsets))
+    matches = np.flatnonzero(choices.candidates == logged)
+    starts = choices.offsets[:-1]
     return matches[np.searchsorted(matches, starts)] - starts
 
 
-def _with_final_choices(
-    table: pa.Table, offered: Choices, offsets: Ints, has_final: Bools, schema: Schema
+def _add_final(
+    table: pa.Table,
+    choices: Choices,
+    has_final: Bools,
+    read_choices: Callable[[pa.Table, str, ActionSpace], Choices],
+    space: ActionSpace,
 ) -> tuple[Choices, Bools]:
     """Add the choices of the final states, and drop the final states whose choices are unknown.
 
-    Where the logs do not list them, they are known only if the offer never changed in the episode.
+    Where the logs do not list them, they are known only if they never changed in the episode.
     """
+    offsets = episode_offsets(table)
     last = offsets[1:] - 1
-    listed = _lengths(table, "possible_next_actions")[last] > 0
+    listed = _list_lengths(table, "possible_next_actions")[last] > 0
     if (has_final & ~listed).any():
-        has_final = has_final & (listed | _offer_is_constant(table, offsets))
+        has_final = has_final & (listed | _has_constant_choices(table, offsets))
+    # Each final state takes its last row's choices, or else its own list, appended after the rows.
     sources = last[has_final]
     from_list = listed[has_final]
     if from_list.any():
         lists = table.select(["possible_next_actions"]).take(sources[from_list])
-        extra = _offered(lists, "possible_next_actions", schema)
+        extra = read_choices(lists, "possible_next_actions", space)
         sources[from_list] = len(table) + np.arange(len(lists))
-        offered = Choices(
-            np.concatenate([offered.offsets, offered.offsets[-1] + extra.offsets[1:]]),
-            np.concatenate([offered.candidates, extra.candidates]),
+        choices = Choices(
+            np.concatenate([choices.offsets, choices.offsets[-1] + extra.offsets[1:]]),
+            np.concatenate([choices.candidates, extra.candidates]),
         )
     if len(sources):
-        offered = offered.take(np.concatenate([np.arange(len(table)), sources]))
-    return offered, has_final
+        choices = choices.take(np.concatenate([np.arange(len(table)), sources]))
+    return choices, has_final
 
 
-def _offer_is_constant(table: pa.Table, offsets: Ints) -> Bools:
+def _has_constant_choices(table: pa.Table, offsets: Ints) -> Bools:
     """[E]: each row of the episode lists the same candidates as its first."""
-    lengths = _lengths(table, "possible_actions")
+    lengths = _list_lengths(table, "possible_actions")
     first = offsets[owners_of(offsets)]
     same = lengths == lengths[first]
     if lengths.any():

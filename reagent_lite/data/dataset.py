@@ -1,6 +1,7 @@
 """An index of the episodes in a folder of transitions, by which any subset of them is read."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,29 +12,31 @@ import pyarrow.parquet as pq
 
 from reagent_lite.arrays import Bools, Hashes, Ints
 from reagent_lite.data.convert import episode_offsets, unit_hashes
+from reagent_lite.errors import InputError
 
 if TYPE_CHECKING:
     from reagent_lite.timeline import Transitions
 
 ARRAY_COLUMNS = (
     *("mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier"),
-    *("state_features", "next_state_features", "time_diff", "reward", "metrics"),
+    *("state_features", "next_state_features", "time_diff", "reward", "metrics", "sample_weight"),
     *("action", "action_index", "action_probability", "possible_actions", "possible_next_actions"),
-    "sample_weight",
 )
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
 _PROCESS_BYTES = 0.85e9  # torch, Arrow and the rest, before any data
+_BYTES_PER_EPISODE = 30  # this index, and the masks over it
 _BYTES_PER_VALUE = 100  # Arrow's copies, the encoded and normalized arrays, and working space
+_REBUILD = "Run `reagent-lite timeline` again."
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Consecutive row groups of one file, and the whole episodes that begin in them."""
+    """Consecutive row groups of one file, and the whole episodes that begin in the first."""
 
     file: Path
     row_groups: range
-    skip: int
+    first_row: int
     episodes: slice
 
 
@@ -42,34 +45,33 @@ class Dataset:
 
     def __init__(self, transitions: "Transitions") -> None:
         self.manifest = transitions.manifest
+        self.columns: list[str] = []
         self._blocks: list[_Block] = []
-        units, lengths = [], []
-        counted = candidates = 0
+        units: list[Hashes] = []
+        lengths = []
+        candidate_values = 0
         for file in transitions.files:
-            parquet = pq.ParquetFile(file)
-            self.columns: list[str] = parquet.schema_arrow.names
-            if not self.manifest.table.weighted and "sample_weight" in self.columns:
-                self.columns.remove("sample_weight")  # a column of the user's, only carried along
-            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-            edges = np.cumsum([0, *(group.num_rows for group in groups)])
-            offsets = episode_offsets(parquet.read(["terminal", "truncated"]))
-            lengths.append(np.diff(offsets).astype(np.int32))
-            for number, group in enumerate(groups):
-                candidates += _candidate_values(group)
-                low, high = np.searchsorted(offsets[:-1], edges[number : number + 2])
-                if high == low:
-                    continue
-                ids = parquet.read_row_group(number, self._present(["mdp_id", "unit_id"]))
-                units.append(unit_hashes(ids, offsets[low:high] - edges[number]))
-                spanned = range(number, int(np.searchsorted(edges, offsets[high])))
-                episodes = slice(counted + low, counted + high)
-                self._blocks.append(_Block(file, spanned, offsets[low] - edges[number], episodes))
-            counted += len(offsets) - 1
-        self.unit: Hashes = np.concatenate(units)
+            with _opened(file) as parquet:
+                self.columns = parquet.schema_arrow.names
+                offsets = episode_offsets(parquet.read(["terminal", "truncated"]))
+                units += self._index(file, parquet, offsets)
+                lengths.append(np.diff(offsets).astype(np.int32))
+                candidate_values += _candidate_values(parquet.metadata)
+        table, counts = self.manifest.table, self.manifest.counts
+        if not table.weighted and "sample_weight" in self.columns:
+            self.columns.remove("sample_weight")  # a column of the user's, only carried along
         self.length: Ints = np.concatenate(lengths)
-        table = self.manifest.table
-        offered = max(candidates / self.length.sum(), len(table.actions) / 2)
-        self._values_per_row = 8 + len(table.state_features) + offered
+        """[E]: the rows of each episode."""
+        if (len(self.length), self.length.sum()) != (counts.episodes, counts.transitions):
+            raise InputError(
+                f"{transitions.path} is damaged: its files hold {self.length.sum():,} rows in "
+                f"{len(self.length):,} episodes, and its manifest says {counts.transitions:,} in "
+                f"{counts.episodes:,}. {_REBUILD}"
+            )
+        self.unit: Hashes = np.concatenate(units)
+        """[E]: a hash of each episode's `unit_id`, or else of its `mdp_id`."""
+        action_values = max(candidate_values / self.length.sum(), len(table.actions) / 2)
+        self._values_per_row = 8 + len(table.state_features) + action_values
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -79,7 +81,7 @@ class Dataset:
 
     def spare_bytes(self, memory_gb: float) -> float:
         """What a process that keeps to this budget has left for data."""
-        return max(memory_gb * 1e9 - _PROCESS_BYTES - 30 * len(self), 0.1e9)
+        return max(memory_gb * 1e9 - _PROCESS_BYTES - _BYTES_PER_EPISODE * len(self), 0.1e9)
 
     def rows_that_fit(self, memory_gb: float) -> int:
         """How many rows can be worked on at once by a process that keeps to this budget."""
@@ -88,14 +90,14 @@ class Dataset:
     def sample(self, chosen: Bools, max_rows: int) -> Bools:
         """Whole units from `chosen`, of about `max_rows` rows at most; all of them if they fit.
 
-        Each unit has the same chance whatever its size, so averages stay unbiased.
+        Each unit has the same probability whatever its size, so averages stay unbiased.
         """
         rows = self.rows(chosen)
         if rows <= max_rows:
             return chosen
         draw = self.unit.astype(np.uint32)  # the low bits: the split goes by the high ones
-        least = int(draw.min(where=chosen, initial=2**32 - 1))
-        return chosen & (draw <= max(int(2**32 * max_rows / rows), least))
+        smallest = int(draw.min(where=chosen, initial=2**32 - 1))  # at least one unit is kept
+        return chosen & (draw <= max(int(2**32 * max_rows / rows), smallest))
 
     def read(self, chosen: Bools, columns: Sequence[str] = ARRAY_COLUMNS) -> pa.Table:
         """The chosen episodes, at least one. Columns that the transitions lack are left out."""
@@ -109,17 +111,52 @@ class Dataset:
         for number in self.blocks_with(chosen) if blocks is None else blocks:
             block = self._blocks[number]
             keep = chosen[block.episodes].repeat(self.length[block.episodes])
-            # Whole columns only: Parquet would also take a name for a path into a struct.
-            table = pq.ParquetFile(block.file).read_row_groups(block.row_groups, names)
-            yield table.select(names).slice(block.skip, len(keep)).filter(keep)
+            with _opened(block.file) as parquet:
+                table = parquet.read_row_groups(block.row_groups, names)
+            # Parquet also takes a name with a dot for a path into a struct, hence the `select`.
+            yield table.select(names).slice(block.first_row, len(keep)).filter(keep)
 
     def blocks_with(self, chosen: Bools) -> Ints:
+        """The numbers of the blocks that hold any chosen episode."""
         return np.flatnonzero([chosen[block.episodes].any() for block in self._blocks])
+
+    def _index(self, file: Path, parquet: pq.ParquetFile, offsets: Ints) -> list[Hashes]:
+        """Add a block for each row group in which episodes begin, and give their units."""
+        earlier = self._blocks[-1].episodes.stop if self._blocks else 0
+        sizes = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
+        edges = np.cumsum([0, *sizes])
+        units = []
+        for group in range(len(sizes)):
+            first, end = np.searchsorted(offsets[:-1], edges[group : group + 2])
+            if first == end:
+                continue
+            starts = offsets[first:end] - edges[group]
+            ids = parquet.read_row_group(group, self._present(["mdp_id", "unit_id"]))
+            units.append(unit_hashes(ids, starts))
+            groups = range(group, int(np.searchsorted(edges, offsets[end])))
+            episodes = slice(earlier + first, earlier + end)
+            self._blocks.append(_Block(file, groups, starts[0], episodes))
+        return units
 
     def _present(self, columns: Sequence[str]) -> list[str]:
         return [name for name in dict.fromkeys(columns) if name in self.columns]
 
 
-def _candidate_values(group: pq.RowGroupMetaData) -> int:
-    columns = (group.column(i) for i in range(group.num_columns))
-    return sum(c.num_values for c in columns if c.path_in_schema.startswith("possible_actions."))
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+            yield parquet
+    except (OSError, ValueError, KeyError, pa.ArrowNotImplementedError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"{file} is damaged ({cause}). {_REBUILD}") from error
+
+
+def _candidate_values(metadata: pq.FileMetaData) -> int:
+    """How many values the lists of possible actions hold, which can dwarf the rest of a row."""
+    total = 0
+    for index in range(metadata.num_columns):
+        if metadata.schema.column(index).path.startswith("possible_actions."):
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            total += sum(group.column(index).num_values for group in groups)
+    return total

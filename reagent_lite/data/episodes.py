@@ -14,7 +14,7 @@ from reagent_lite.data.schema import Schema
 class Episodes:
     """E episodes of N rows in all. Row `i` was decided in `states[i]`.
 
-    After those N states come the final states of cut-off episodes, where the logs give them.
+    After those N states come the final states of truncated episodes, where the logs give them.
     """
 
     schema: Schema
@@ -25,11 +25,11 @@ class Episodes:
     from_start: Bools
     """[E]: the first row is the episode's real start."""
     terminal: Bools
-    """[E]: it really ended. Otherwise it was cut off."""
+    """[E]: the episode really ended. Otherwise it was truncated."""
     states: Floats
     """[S, features], encoded but not normalized."""
     next_state: Ints
-    """[N]: a place in `states`; -1 after a terminal row, or at a cut with no known next state."""
+    """[N]: an index into `states`; -1 if the row is terminal, or its next state is unknown."""
     time_diff: Floats
     """[N]; NaN where unknown."""
     reward: Floats
@@ -37,11 +37,11 @@ class Episodes:
     metrics: dict[str, Floats]
     """[N] each; an absent value is 0."""
     propensity: Floats
-    """[N]; NaN where unknown."""
+    """[N]: the behavior policy's probability of the logged action; NaN where unknown."""
     choices: Choices | None
-    """What was on offer in each of the S states; None for continuous actions."""
+    """The possible actions in each of the S states; None for continuous actions."""
     action_index: Ints | None
-    """[N]: the logged action's place among its state's choices."""
+    """[N]: the logged action's index among its state's choices."""
     action_values: Floats | None
     """[N, action features]: the logged continuous action."""
     sample_weight: Floats | None = None
@@ -60,7 +60,7 @@ class Episodes:
 
     @cached_property
     def step(self) -> Ints:
-        """[N]: the row's place in its episode, from 0."""
+        """[N]: the row's index in its episode, from 0."""
         return np.arange(self.rows) - self.offsets[self.episode_of_row]
 
     @cached_property
@@ -79,12 +79,12 @@ class Episodes:
         steps = np.ones(self.rows)
         if time_unit is not None:
             known = np.isfinite(self.time_diff)
-            usual = np.median(self.time_diff[known]) if known.any() else time_unit
-            steps = np.where(known, self.time_diff, usual) / time_unit
+            median = np.median(self.time_diff[known]) if known.any() else time_unit
+            steps = np.where(known, self.time_diff, median) / time_unit
         return np.where(self.next_state >= 0, gamma**steps, 0.0)
 
     def states_of(self, episodes: Ints) -> Ints:
-        """The places in `states` that `take(episodes)` keeps, in its order."""
+        """The indices into `states` that `take(episodes)` keeps, in its order."""
         rows, _ = take_groups(self.offsets, episodes)
         final = self.next_state[self.offsets[episodes + 1] - 1]
         return np.concatenate([rows, final[final >= 0]])
@@ -93,7 +93,7 @@ class Episodes:
         """These episodes, each at most once."""
         rows, offsets = take_groups(self.offsets, episodes)
         states = self.states_of(episodes)
-        moved = np.full(len(self.states) + 1, -1)  # the spare place maps -1 to itself
+        moved = np.full(len(self.states) + 1, -1)  # the extra entry maps -1 to itself
         moved[states] = np.arange(len(states))
         return Episodes(
             schema=self.schema,

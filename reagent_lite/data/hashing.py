@@ -9,7 +9,7 @@ from reagent_lite.arrays import Hashes
 
 
 def mix(values: Hashes) -> Hashes:
-    """The finalizer of SplitMix64: one-to-one, and each bit of the input stirs every bit."""
+    """The finalizer of SplitMix64: one-to-one, and each input bit affects every output bit."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -2,11 +2,12 @@
 
 An id alone does not identify an episode, since fresh logs often number theirs from 0 again. Nor
 does its content, since the common episodes of a small problem recur. So each episode is stored as
-64 bits: a hash of its id, how many of its first rows are vouched for, and a hash of their states
-and actions. Rewards may arrive late and episodes may grow, and neither changes these.
+a record of 64 bits: a hash of its id (44), its length up to 63 rows (6), and a hash of the states
+and actions in those rows (14). Rewards may arrive late and episodes may grow, and neither changes
+whether the record matches.
 
-With `one_step` the ids are mere places in the files. There, if rows hardly ever repeat, a row is
-stored by its content alone, and is found wherever it later stands.
+With `one_step` the ids are only row numbers. There, if rows hardly ever repeat, a row is stored by
+its content alone, and is found wherever it later stands.
 """
 
 import io
@@ -25,6 +26,7 @@ from reagent_lite.data.hashing import hash_rows, mix
 
 _CONTENT_BITS, _LENGTH_BITS = 14, 6
 _ID_SHIFT = np.uint64(_CONTENT_BITS + _LENGTH_BITS)
+_BELOW_ID = np.uint64(2 ** (_CONTENT_BITS + _LENGTH_BITS) - 1)
 _CONTENT = np.uint64(2**_CONTENT_BITS - 1)
 _LONGEST = 2**_LENGTH_BITS - 1
 _NONE = np.empty(0, dtype=np.uint64)
@@ -51,32 +53,39 @@ def merge_seen(first: bytes, second: bytes) -> bytes:
 def find_seen(dataset: Dataset, stored: bytes) -> tuple[Bools, int]:
     """The dataset's episodes that the list holds, and how many others only share an id with one."""
     records = _loaded(stored)
-    known, agrees, by_chance = [], [], []
-    for ids, offsets, rows in _blocks(dataset, np.ones(len(dataset), dtype=bool)):
+    everything = np.ones(len(dataset), dtype=bool)
+    same_id, same_content = [], []
+    by_chance = 0
+    for ids, offsets, rows in _blocks(dataset, everything):
         low = np.searchsorted(records, ids << _ID_SHIFT)
-        high = np.searchsorted(records, ids << _ID_SHIFT | ~(~np.uint64(0) << _ID_SHIFT), "right")
-        known.append(high > low)
-        agrees.append(_any_agrees(records, low, high, offsets, rows))
-        # How often an episode agrees with a stranger's records tells what agreement is worth.
-        strangers = np.arange(len(ids))
-        strangers[high > low] = np.roll(strangers[high > low], 1)
-        by_chance.append(_any_agrees(records, low[strangers], high[strangers], offsets, rows))
-    same_id, same_content = np.concatenate(known), np.concatenate(agrees)
-    matches, agreeing = int(same_id.sum()), int(same_content.sum())
-    chance = int(np.concatenate(by_chance).sum())
-    if agreeing == matches or agreeing - chance > max(0.8 * (matches - chance), 4 * chance**0.5):
-        seen = same_id
-    elif agreeing - chance > 4 * np.sqrt(2 * chance) + matches / 2**10:
-        seen = same_content  # old episodes among fresh ones that reuse their ids
-    else:
-        seen = np.zeros_like(same_id)
+        high = np.searchsorted(records, ids << _ID_SHIFT | _BELOW_ID, "right")
+        same_id.append(high > low)
+        same_content.append(_any_agrees(records, low, high, offsets, rows))
+        # Each episode against another's records shows how often content agrees by chance.
+        others = np.arange(len(ids))
+        others[high > low] = np.roll(others[high > low], 1)
+        by_chance += int(_any_agrees(records, low[others], high[others], offsets, rows).sum())
+    known_id = np.concatenate(same_id)
+    seen = _seen_among(known_id, np.concatenate(same_content), by_chance)
     if dataset.manifest.settings.get("one_step") and len(records):
-        blocks = _whole_rows(dataset, np.ones(len(dataset), dtype=bool))
-        seen = seen | np.concatenate(
-            [records.take(records.searchsorted(rows), mode="clip") == rows for rows in blocks]
-        )
-        return seen, 0
-    return seen, matches - int(seen.sum())
+        blocks = _whole_rows(dataset, everything)
+        found = [records.take(records.searchsorted(rows), mode="clip") == rows for rows in blocks]
+        return seen | np.concatenate(found), 0
+    return seen, int(known_id.sum() - seen.sum())
+
+
+def _seen_among(same_id: Bools, same_content: Bools, by_chance: int) -> Bools:
+    """Decide whether shared ids mean the same episodes: all of them, some, or none.
+
+    The margins are four standard deviations of a Poisson count, or of the difference of two.
+    """
+    matches, agreeing = int(same_id.sum()), int(same_content.sum())
+    excess = agreeing - by_chance
+    if agreeing == matches or excess > max(0.8 * (matches - by_chance), 4 * np.sqrt(by_chance)):
+        return same_id  # the same logs, though a few rows may have been edited
+    if excess > 4 * np.sqrt(2 * by_chance) + matches / 2**10:
+        return same_content  # old episodes among fresh ones that reuse their ids
+    return np.zeros_like(same_id)
 
 
 def _whole_rows(dataset: Dataset, chosen: Bools) -> Iterator[Hashes]:
@@ -124,6 +133,8 @@ def _hashes(column: Any) -> Hashes:
         for name, field in zip(names, column.flatten(), strict=True):
             total += _hashes(field) * (name | np.uint64(1))
         return total
+    if pa.types.is_null(column.type):  # logs with no state features
+        return np.zeros(len(column), dtype=np.uint64)
     if is_text(column.type):
         coded = pc.dictionary_encode(column.fill_null("")).combine_chunks()
         hashes = stable_hashes(coded.dictionary)[to_numpy(coded.indices, np.int64)]

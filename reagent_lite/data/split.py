@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reagent_lite.arrays import Bools
+from reagent_lite.arrays import Bools, Floats
 from reagent_lite.data.convert import episode_offsets
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.encode import to_numpy
@@ -29,30 +29,42 @@ class Splits:
 
 
 def split_episodes(dataset: Dataset, split: Split) -> Splits:
-    """By hash, a unit keeps its part as the logs grow, unless so few would leave a part empty."""
+    """Order the units by a hash or by time, and cut that order in three.
+
+    By hash a unit stays in its split as the logs grow, unless there are so few units that fixed
+    cuts would leave a split empty.
+    """
     shares = np.array([1 - split.validation - split.test, 1 - split.test])
     if split.by == "hash":
-        key: NDArray[Any] = dataset.unit
-        parts = _cut(key, (shares * 2.0**64).astype(np.uint64))
-        if all(parts.counts().values()):
-            return parts
-        of_units = np.unique(key)
-    else:
-        units, unit_of_episode = np.unique(dataset.unit, return_inverse=True)
-        of_units = np.full(len(units), np.iinfo(np.int64).max)
-        np.minimum.at(of_units, unit_of_episode, _start_times(dataset))
-        key = of_units[unit_of_episode]
-        of_units.sort()
-    distinct = np.unique(of_units)
+        splits = _cut(dataset.unit, (shares * 2.0**64).astype(np.uint64))
+        if all(splits.counts().values()):
+            return splits
+        what = "units (episodes, unless unit_id is given)"
+        return _cut(dataset.unit, _quantiles(np.unique(dataset.unit), shares, what, dataset))
+    units, unit_of_episode = np.unique(dataset.unit, return_inverse=True)
+    unit_start = np.full(len(units), np.iinfo(np.int64).max)
+    np.minimum.at(unit_start, unit_of_episode, _start_times(dataset))
+    edges = _quantiles(np.sort(unit_start), shares, "start times", dataset)
+    return _cut(unit_start[unit_of_episode], edges)
+
+
+def _quantiles(
+    sorted_keys: NDArray[Any], shares: Floats, what: str, dataset: Dataset
+) -> NDArray[Any]:
+    """The two keys at these shares, moved just enough to leave no split empty."""
+    distinct = np.unique(sorted_keys)
     if len(distinct) < 3:
-        what = "units (episodes, unless unit_id is given)" if split.by == "hash" else "start times"
+        mend = "Gather more, or set one_step=true if each row stands alone."
+        if dataset.manifest.settings.get("one_step"):
+            mend = "Gather more."
         raise InputError(
             f"The logs have {len(distinct)} distinct {what}, and training, validation and test "
-            "need one each. Gather more, or set one_step=true if each row stands alone."
+            f"need one each. {mend}"
         )
-    edges = np.searchsorted(distinct, of_units[(shares * len(of_units)).astype(int)])
+    edges = np.searchsorted(distinct, sorted_keys[(shares * len(sorted_keys)).astype(int)])
     second = int(np.clip(edges[1], 2, len(distinct) - 1))
-    return _cut(key, distinct[[int(np.clip(edges[0], 1, second - 1)), second]])
+    first = int(np.clip(edges[0], 1, second - 1))
+    return distinct[[first, second]]
 
 
 def _cut(key: NDArray[Any], edges: NDArray[Any]) -> Splits:

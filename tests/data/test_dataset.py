@@ -110,3 +110,31 @@ def test_a_final_state_is_used_only_where_its_possible_actions_are_known(tmp_pat
     assert finals == {11: [1, 0], 13: [2]}
     assert episodes.complete.sum() == 5
     assert (episodes.choices.candidates[episodes.chosen] == 1).all()
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def zeroed(file):
+    content = file.read_bytes()
+    file.write_bytes(content[:4] + bytes(400) + content[404:])
+
+
+def half_of_the_rows(file):
+    table = pq.read_table(file)
+    pq.write_table(table.slice(len(table) // 2), file)
+
+
+def another_table(file):
+    pq.write_table(pa.table({"x": [1]}), file)
+
+
+@pytest.mark.parametrize("damage", [cut_short, zeroed, half_of_the_rows, another_table])
+def test_damaged_transitions_get_one_line_that_names_them(damage, tmp_path):
+    transitions = Transitions(tmp_path, prepare(customers(100), tmp_path).dataset.manifest)
+    damage(transitions.files[0])
+    with pytest.raises(InputError, match=r"is damaged.*timeline") as refused:
+        Dataset(transitions).read(np.ones(200, dtype=bool))
+    assert str(tmp_path) in str(refused.value)
+    assert "\n" not in str(refused.value)
