@@ -9,6 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reagent_lite.console import show_progress as show_progress
+    from reagent_lite.cpe.report import Report as Report
     from reagent_lite.cpe.report import read_report as read_report
     from reagent_lite.errors import InputError as InputError
     from reagent_lite.errors import ModelError as ModelError
@@ -25,13 +27,16 @@ if TYPE_CHECKING:
     from reagent_lite.serving.bench import bench as bench
     from reagent_lite.serving.policy import Policy as Policy
     from reagent_lite.serving.server import serve as serve
+    from reagent_lite.settings import Settings as Settings
     from reagent_lite.settings import load_settings as load_settings
     from reagent_lite.timeline import build_timeline as build_timeline
 
-_HOMES = {
+_MODULES = {
     "InputError": "errors",
     "ModelError": "errors",
     "Policy": "serving.policy",
+    "Report": "cpe.report",
+    "Settings": "settings",
     "bench": "serving.bench",
     "build_timeline": "timeline",
     "collect": "pipeline.collect",
@@ -44,20 +49,21 @@ _HOMES = {
     "read_report": "cpe.report",
     "rollout": "pipeline.rollout",
     "serve": "serving.server",
+    "show_progress": "console",
     "train_offline": "pipeline.train",
     "train_online": "pipeline.online",
     "tune": "pipeline.tune",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 # Without a handler, Python would print the warnings of a program that has not set up logging.
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from reagent_lite.console import results
 from reagent_lite.cpe.report import HTML_FILE, Report, print_report
 from reagent_lite.envs import notification
-from reagent_lite.output import PathLike, atomic_file
+from reagent_lite.output import PathLike, atomic_file, claim, scratch_folder
 from reagent_lite.pipeline.collect import collect
 from reagent_lite.pipeline.train import DEMO_LOGS, check_output, train_offline
 from reagent_lite.serving.child import running_service
@@ -22,14 +21,24 @@ _REQUEST = {
 
 
 def demo(output: PathLike = "runs/demo") -> Report:
-    """Log a coin-flipping sender, learn from its logs, check the estimate, and serve a request.
+    """Run the whole pipeline on a simulated notification problem, and print what it finds.
 
-    `output` becomes an ordinary run, with the logs in `demo-logs.parquet`.
+    It logs a uniformly random behavior policy, trains on those logs, sets the off-policy estimate
+    beside the true value, and serves one request.
+
+    Args:
+        output: A folder that becomes an ordinary run, with the logs in `demo-logs.parquet`.
+
+    Returns:
+        The report of the training run.
+
+    Example:
+        >>> rl.demo("runs/demo").verdict
     """
     folder = Path(output)
-    check_output(folder, overwrite=(folder / DEMO_LOGS).is_file())  # only an earlier demo
-    with tempfile.TemporaryDirectory(prefix="reagent-lite-") as scratch:
-        logs = Path(scratch) / DEMO_LOGS
+    with claim(folder), scratch_folder() as scratch:
+        check_output(folder, overwrite=(folder / DEMO_LOGS).is_file())  # only an earlier demo
+        logs = scratch / DEMO_LOGS
         collect("reagent_lite/Notification-v0", _ROWS, logs)
         report = train_offline(logs, folder, overwrite=True)
         with atomic_file(folder / logs.name) as copy:
@@ -41,14 +50,14 @@ def demo(output: PathLike = "runs/demo") -> Report:
         "\nReal logs come with no simulator. This problem has one, so the truth is known:"
     )
     rows = [
-        ("logging policy", report.logged, notification.fixed_value(0.5)),
-        ("learned policy", report.headline, notification.bundle_value(folder)),
+        ("behavior policy", report.logged, notification.fixed_value(0.5)),
+        ("learned policy ", report.headline, notification.bundle_value(folder)),
     ]
     for name, estimate, truth in rows:
         estimated = f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"
         results.print(f"  {name}   true value {truth:.2f}   estimate {estimated}")
-    results.print(f"  always sending   true value {notification.fixed_value(1.0):.2f}")
-    results.print(f"  best possible    true value {notification.optimum():.2f}")
+    results.print(f"  always sending    true value {notification.fixed_value(1.0):.2f}")
+    results.print(f"  best possible     true value {notification.optimum():.2f}")
 
     with running_service(folder) as url:
         answer = _post(url, "/v1/act", _REQUEST)

@@ -21,7 +21,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _true_is_not_one(cls, given: object) -> object:
+    def _refuse_booleans_as_numbers(cls, given: object) -> object:
         for name, value in given.items() if isinstance(given, dict) else ():
             field = cls.model_fields.get(name)
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):

@@ -170,9 +170,9 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _nearest(key: str) -> str:
-    def likeness(known: str) -> float:
+    def similarity(known: str) -> float:
         whole = difflib.SequenceMatcher(None, key, known).ratio()
         leaf = difflib.SequenceMatcher(None, key.split(".")[-1], known.split(".")[-1]).ratio()
         return whole + leaf
 
-    return max((known for known, _ in dotted(Settings().model_dump())), key=likeness)
+    return max((known for known, _ in dotted(Settings().model_dump())), key=similarity)

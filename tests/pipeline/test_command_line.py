@@ -64,6 +64,7 @@ def test_each_public_name_is_callable_and_documented(name):
     assert getattr(rl, name).__doc__
 
 
+@pytest.mark.slow
 def test_the_demo_ends_in_the_truth_and_a_served_request(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "_ROWS", 10_000)
     report = rl.demo(tmp_path / "demo")
