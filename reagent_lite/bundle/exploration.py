@@ -22,41 +22,43 @@ class Exploration(BaseModel):
 
 
 def bcq_filter(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
-    """Discrete BCQ (Fujimoto et al. 2019): rule out, with -inf, each action that the logger's
-    imitation finds less than `threshold` times as likely as the likeliest one on offer."""
-    familiar = imitation >= _greatest(imitation, offsets) + np.log(threshold)
-    return np.where(familiar, q_values, -np.inf)
+    """Discrete BCQ (Fujimoto et al. 2019): mask, with -inf, each candidate that the behavior
+    cloning head finds less than `threshold` times as likely as the state's likeliest candidate."""
+    supported = imitation >= _state_max(imitation, offsets) + np.log(threshold)
+    return np.where(supported, q_values, -np.inf)
 
 
 def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Floats:
-    """The chance of each candidate, ragged like `scores`. Tied best scores share equally."""
+    """The probability of each candidate, ragged like `scores`. Tied best scores share equally."""
     if exploration.temperature is not None:
-        weights = np.exp((scores - _greatest(scores, offsets)) / exploration.temperature)
-        chances = weights / _total(weights, offsets)
+        weights = np.exp((scores - _state_max(scores, offsets)) / exploration.temperature)
+        result = weights / _state_sum(weights, offsets)
     else:
         epsilon = exploration.epsilon or 0.0
-        best = (scores == _greatest(scores, offsets)).astype(np.float64)
-        chances = best * ((1 - epsilon) / _total(best, offsets)) + epsilon / _count(offsets)
-    return np.asarray(chances)
+        best = (scores == _state_max(scores, offsets)).astype(np.float64)
+        result = best * ((1 - epsilon) / _state_sum(best, offsets)) + epsilon / _state_count(
+            offsets
+        )
+    return np.asarray(result)
 
 
-# For each candidate, a figure of its state. A lone state, as in most requests, gets a scalar: array
-# calls on a handful of numbers would cost as much as the network.
+# Reductions over each state's candidates, repeated for each candidate. A single state, as in most
+# requests, gets a scalar: array calls on a handful of numbers would cost as much as the network.
 
 
-def _greatest(values: Floats, offsets: Ints) -> Any:
+def _state_max(values: Floats, offsets: Ints) -> Any:
     if len(offsets) == 2:
         return values[values.argmax()]
     return np.maximum.reduceat(values, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
 
 
-def _total(values: Floats, offsets: Ints) -> Any:
+def _state_sum(values: Floats, offsets: Ints) -> Any:
     if len(offsets) == 2:
         return np.float64(sum(values.tolist()))
     return np.add.reduceat(values, offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
 
 
-def _count(offsets: Ints) -> Any:
+def _state_count(offsets: Ints) -> Any:
     if len(offsets) == 2:
         return offsets.item(1)
     counts = offsets[1:] - offsets[:-1]
@@ -77,16 +79,16 @@ class SquashedNormal:
     def sample(self, rng: np.random.Generator) -> Floats:
         """One action a state, in the user's units."""
         unit = np.tanh(self.mean + self.std * rng.standard_normal(self.mean.shape))
-        share = (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2
-        return np.asarray(self.low + share * (self.high - self.low))
+        fraction = (unit.clip(_EDGE - 1, 1 - _EDGE) + 1) / 2
+        return np.asarray(self.low + fraction * (self.high - self.low))
 
     def log_density(self, actions: Floats) -> Floats:
         """[states]: the log density of one action a state, in the user's units."""
         varies = self.high > self.low  # a feature with one value is certain to take it
-        half = np.where(varies, (self.high - self.low) / 2, 1)
-        unit = ((actions - self.low) / half - 1).clip(_EDGE - 1, 1 - _EDGE)
+        half_width = np.where(varies, (self.high - self.low) / 2, 1)
+        unit = ((actions - self.low) / half_width - 1).clip(_EDGE - 1, 1 - _EDGE)
         normal = -0.5 * ((np.arctanh(unit) - self.mean) / self.std) ** 2
-        each = normal - np.log(self.std * np.sqrt(2 * np.pi) * half * (1 - unit**2))
+        by_feature = normal - np.log(self.std * np.sqrt(2 * np.pi) * half_width * (1 - unit**2))
         inside = (actions >= self.low) & (actions <= self.high)
-        total: Floats = np.where(inside, each * varies, -np.inf).sum(axis=1)
+        total: Floats = np.where(inside, by_feature * varies, -np.inf).sum(axis=1)
         return total

@@ -22,11 +22,11 @@ class TrainedOn(BaseModel):
     """The data behind a policy. `SEEN_FILE` lists the episodes that it was trained or chosen on."""
 
     fingerprint: str
-    """That of the transitions' manifest."""
+    """The fingerprint in the transitions' manifest."""
     split: dict[str, Any]
     """The `split` settings."""
     episodes: dict[str, int]
-    """How many fell to train, validation and test."""
+    """The number of episodes in the train, validation and test splits."""
 
 
 class BundleManifest(BaseModel):
@@ -55,8 +55,13 @@ def checksum(content: bytes) -> str:
 def model_version(
     graph: bytes, inputs: Schema, exploration: Exploration, filter_threshold: float | None
 ) -> str:
-    """A hash of all that decides what is served, so it also vouches for those manifest fields."""
-    rules = [inputs.model_dump(exclude_none=True), exploration.model_dump(exclude_none=True)]
+    """A hash of the graph and of how it is served, so it also vouches for those manifest fields."""
+    # `text_format` stays out, so that a reader that does not know it computes the same hash.
+    unhashed = {"__all__": {"text_format"}}
+    hashed_inputs = inputs.model_dump(
+        exclude_none=True, exclude={"state_features": unhashed, "action_features": unhashed}
+    )
+    rules = [hashed_inputs, exploration.model_dump(exclude_none=True)]
     return checksum(graph + json.dumps([*rules, filter_threshold], sort_keys=True).encode())[:16]
 
 

@@ -1,7 +1,7 @@
 """A bundle, loaded into ONNX Runtime and scored on arrays.
 
-The graph's inputs are encoded raw features (see `schema`); its outputs are float32, in the user's
-units. B is the number of states, K of discrete actions, C of candidates in all the states.
+The graph's inputs are encoded raw features (see `data.values`); its outputs are float32, in the
+user's units. B is the number of states, K of discrete actions, C of candidates in all the states.
 
 | action | inputs | outputs |
 | --- | --- | --- |
@@ -31,6 +31,8 @@ from reagent_lite.output import PathLike
 
 
 class Bundle:
+    """An exported policy whose files have passed their checksums. Threads may share one."""
+
     def __init__(self, path: PathLike, *, threads: int = 1) -> None:
         self.folder: Path = find_bundle(path)
         self.manifest = manifest = read_manifest(self.folder)

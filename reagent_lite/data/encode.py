@@ -1,4 +1,4 @@
-"""Arrow columns to the numbers that a model takes, by the rule in `schema`."""
+"""Arrow columns to the numbers that a model takes, by the rule in `values`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats
 from reagent_lite.data.schema import Feature
+from reagent_lite.data.values import BadValueError, FeatureEncoder
 from reagent_lite.errors import InputError
 
 
@@ -25,30 +26,36 @@ def is_text(kind: pa.DataType) -> bool:
 
 def encode_features(structs: Any, features: Sequence[Feature]) -> Floats:
     """[rows, features] from a column of structs. A feature that it lacks is missing throughout."""
-    fields = dict(zip(structs.type.names, structs.flatten(), strict=True))
     encoded = np.full((len(structs), len(features)), np.nan)
-    for place, feature in enumerate(features):
-        values = fields.get(feature.name)
-        if values is not None and values.null_count < len(values):
-            encoded[:, place] = _encode(values, feature)
+    if pa.types.is_null(structs.type):  # logs without features: Parquet has no empty struct
+        return encoded
+    columns = dict(zip(structs.type.names, structs.flatten(), strict=True))
+    for index, feature in enumerate(features):
+        column = columns.get(feature.name)
+        if column is not None and column.null_count < len(column):
+            encoded[:, index] = _encode_column(column, feature)
     return encoded
 
 
-def _encode(values: Any, feature: Feature) -> Floats:
-    if feature.categories is None:
-        if is_text(values.type):
-            if feature.low is None:  # it had no value in training, so the model ignores it
-                return np.full(len(values), np.nan)
-            raise InputError(
-                f"The feature {feature.name!r} is text in these logs, but the policy was trained "
-                "on numbers. Log it as it was logged for training."
-            )
-        return to_numpy(values)
-    if not is_text(values.type):
-        # Logs in which every category happens to look like a number were read as numbers.
-        values = pc.cast(values, pa.string())
-    coded = pc.dictionary_encode(values)
-    if isinstance(coded, pa.ChunkedArray):
-        coded = coded.combine_chunks()
-    codes = np.array([*map(feature.code, coded.dictionary.to_pylist()), np.nan])
-    return codes.take(to_numpy(coded.indices.fill_null(-1), np.int64))
+def _encode_column(column: Any, feature: Feature) -> Floats:
+    kind = column.type
+    is_numeric = pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_()
+    if is_numeric and feature.categories is None:
+        return to_numpy(column)
+    # Each distinct value goes through the encoder that the service uses.
+    distinct = pc.dictionary_encode(column)
+    if isinstance(distinct, pa.ChunkedArray):
+        distinct = distinct.combine_chunks()
+    encoder = FeatureEncoder(feature)
+    try:
+        inputs = [encoder.encode(value)[0] for value in distinct.dictionary.to_pylist()]
+    except BadValueError as error:
+        if not is_text(kind):
+            raise BadValueError(error.problem, f"The feature {feature.name!r}") from None
+        raise InputError(
+            f"The feature {feature.name!r} is text in these logs, but the policy was trained on "
+            f"numbers: a value {error.problem} Log it as it was logged for training."
+        ) from None
+    null_index = len(inputs)
+    indices = to_numpy(distinct.indices.fill_null(null_index), np.int64)
+    return np.array([*inputs, np.nan]).take(indices)

@@ -1,15 +1,25 @@
-"""What a model sees, and the one rule by which a raw feature becomes a number.
+"""What a model takes: its features, in the order of the graph's columns, and its action space.
 
-A number stays itself, in float64. A boolean is 0 or 1. A category is its place in the vocabulary,
-and one past the end when it is not there. A missing value is NaN, and so is a category of ""
-or "NaN".
+`values` has the rule by which a raw value becomes the number in a feature's column.
 """
 
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from reagent_lite.data.actions import ACTION_SPACES, ActionKind, ActionSpace
+
+
+class TextFormat(BaseModel):
+    """How the training logs wrote values as text: the `logs` settings of the same names."""
+
+    model_config = ConfigDict(frozen=True)
+
+    missing: list[str] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["day_first", "month_first"] | None = None
 
 
 class Feature(BaseModel):
@@ -19,10 +29,19 @@ class Feature(BaseModel):
 
     name: str
     categories: list[str] | None = None
-    """The vocabulary of a text feature; None for a number or a boolean."""
+    """The vocabulary of a categorical feature; None for a number, a boolean or a time."""
     low: float | None = None
     high: float | None = None
     """The range of a number in training. For a continuous action, the range that is served."""
+    text_format: TextFormat | None = Field(None, exclude_if=lambda value: value is None)
+    """Stored only if the training logs were not read by the defaults."""
+
+    @property
+    def kind(self) -> Literal["number", "text"] | None:
+        """None for a feature that had no value in training, and so may turn out to be either."""
+        if self.categories is not None:
+            return "text"
+        return None if self.low is None and self.high is None else "number"
 
     @cached_property
     def _codes(self) -> dict[str, int]:
@@ -33,6 +52,7 @@ class Feature(BaseModel):
         return len(self._codes)
 
     def code(self, category: str) -> int:
+        """The category's index in the vocabulary, or `unseen_code`."""
         return self._codes.get(category, self.unseen_code)
 
 
@@ -51,3 +71,28 @@ class Schema(BaseModel):
     @property
     def action_space(self) -> ActionSpace:
         return ACTION_SPACES[self.action_kind](self.actions, self.action_features)
+
+    def with_text_format(
+        self, timeline_settings: Mapping[str, Any], decimal_comma: Collection[str] = ()
+    ) -> Self:
+        """A copy whose features read text as the timeline read it in the training logs.
+
+        Args:
+            timeline_settings: The `settings` of the transitions' manifest, by dotted key.
+            decimal_comma: The features in which the timeline found a decimal comma.
+        """
+        stated = {key: timeline_settings.get(f"logs.{key}") for key in TextFormat.model_fields}
+
+        def with_format(feature: Feature) -> Feature:
+            found = {"decimal": "comma"} if feature.name in decimal_comma else {}
+            text_format = TextFormat.model_validate(stated | found)
+            if text_format == TextFormat():
+                return feature
+            return feature.model_copy(update={"text_format": text_format})
+
+        return self.model_copy(
+            update={
+                "state_features": list(map(with_format, self.state_features)),
+                "action_features": list(map(with_format, self.action_features)),
+            }
+        )
