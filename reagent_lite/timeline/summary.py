@@ -75,7 +75,8 @@ def summarize(
         actions=actions,
         metrics=plan.metrics,
     )
-    content = f"{table.model_dump_json()}{counts.transitions},{int(tallies['content'])}"
+    schema = table.model_dump_json(exclude=None if table.weighted else {"weighted"})
+    content = f"{schema}{counts.transitions},{int(tallies['content'])}"
     as_of = clock.as_of if plan.settings.feedback.window or plan.settings.feedback.as_of else None
     return Manifest(
         table=table,
