@@ -18,7 +18,9 @@ def collect(
     env: EnvId,
     steps: Annotated[int, typer.Option(metavar="N", help="How many decisions to log.")],
     output: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .jsonl or .csv file.")],
-    policy: Annotated[str, typer.Option(metavar="random|BUNDLE", help="The logger.")] = "random",
+    policy: Annotated[
+        str, typer.Option(metavar="random|BUNDLE", help="The behavior policy.")
+    ] = "random",
     seed: Seed = 0,
 ) -> None:
     """Log decisions in a Gymnasium environment."""
@@ -33,7 +35,7 @@ def rollout(
     env: EnvId,
     episodes: Annotated[int, typer.Option(metavar="N", help="How many episodes to play.")],
     seed: Seed = 0,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Leave the exploration out.")] = False,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Play without exploration.")] = False,
 ) -> None:
     """Measure a policy's true return in a Gymnasium environment, and print it as JSON."""
     from reagent_lite.pipeline.rollout import rollout

@@ -1,4 +1,4 @@
-"""Gymnasium environments: the built-in ones, which this import registers, and playing any."""
+"""Running policies in Gymnasium environments. Importing this registers the built-in ones."""
 
 import gymnasium
 

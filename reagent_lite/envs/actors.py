@@ -1,122 +1,146 @@
-"""What chooses the actions in an environment: chance, or a model."""
+"""Actors choose actions for a batch of observations: uniformly, or by a model's probabilities."""
 
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
-from reagent_lite.arrays import Floats, offsets_of
+from reagent_lite.arrays import Bools, Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabilities
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.data.actions import Continuous, Discrete, Parametric
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.schema import Feature, Schema
-from reagent_lite.envs.adapter import Adapter, Record, encode
+from reagent_lite.envs.adapter import Adapter, Observation, encode
 from reagent_lite.errors import InputError
+
+ActionProbabilities = Callable[[Floats, Choices | None], Floats | SquashedNormal]
+"""A policy: from encoded states and candidates to their probabilities, or to a density."""
 
 
 @dataclass(slots=True)
 class Decision:
+    """An action, with what a log records of how it was chosen."""
+
     action: Any
-    """As it is logged."""
     probability: float | None
-    """A density for a continuous action; None if that is deterministic."""
+    """The propensity. For a continuous action it is a density, or None without noise."""
     index: int | None = None
-    """Its place in the offer."""
+    """The action's index in `possible_actions`."""
     probabilities: list[float] | None = None
+    """The probability of each of `possible_actions`."""
 
 
 class Actor(Protocol):
-    def decide(self, states: list[Record], offers: list[Any]) -> list[Decision]:
-        """A decision for each state, among what `Adapter.possible_actions` gave for it."""
+    def decide(self, observations: Sequence[Observation]) -> list[Decision]:
+        """A decision for each observation."""
 
 
 class RandomActor:
-    """Uniform over what is possible."""
+    """Uniform over the possible actions, or over the bounds of a continuous action."""
 
     def __init__(self, adapter: Adapter, seed: int) -> None:
         self._random = random.Random(seed)
-        self._ranges: dict[str, Any] = {}
-        if adapter.action_kind == "continuous":
-            self._ranges = {each.name: (each.low, each.high) for each in adapter.action_features}
-        volume = float(np.prod([high - low for low, high in self._ranges.values()]))
-        if not 0 < volume < np.inf:
-            raise InputError(
-                f"The actions of {adapter.name} have no finite range, so there is no uniform "
-                "policy. Give its action space bounds, or collect with a bundle as the policy."
-            )
-        self._density = 1 / volume
+        self._space = space = adapter.action_space
+        self._sample = self._sample_candidate
+        if isinstance(space, Continuous):
+            self._sample = self._sample_continuous
+            self._volume = float(np.prod(space.high - space.low))
+            if not 0 < self._volume < np.inf:
+                raise InputError(
+                    f"The actions of {adapter.name} have no finite range, so there is no uniform "
+                    "policy. Give its action space bounds, or collect with a bundle as the policy."
+                )
 
-    def decide(self, states: list[Record], offers: list[Any]) -> list[Decision]:
-        return [self._one(offer) for offer in offers]
+    def decide(self, observations: Sequence[Observation]) -> list[Decision]:
+        return [self._sample(observation) for observation in observations]
 
-    def _one(self, offer: list[Any] | None) -> Decision:
-        if offer is None:
-            action = {name: self._random.uniform(*ends) for name, ends in self._ranges.items()}
-            return Decision(action, self._density)
-        index, chance = self._random.randrange(len(offer)), 1 / len(offer)
-        return Decision(offer[index], chance, index, [chance] * len(offer))
+    def _sample_candidate(self, observation: Observation) -> Decision:
+        candidates = observation.possible_actions
+        assert candidates is not None
+        index, probability = self._random.randrange(len(candidates)), 1 / len(candidates)
+        return Decision(candidates[index], probability, index, [probability] * len(candidates))
 
-
-ActionProbabilities = Callable[[Floats, Choices | None], Floats | SquashedNormal]
-"""From encoded states and their choices: each candidate's chance, or a continuous distribution."""
+    def _sample_continuous(self, observation: Observation) -> Decision:
+        action = {}
+        for feature in self._space.features:
+            assert feature.low is not None and feature.high is not None
+            action[feature.name] = self._random.uniform(feature.low, feature.high)
+        return Decision(action, 1 / self._volume)
 
 
 class ModelActor:
-    """Draws actions from what a model with these inputs would serve."""
+    """Samples from a model's policy. `action_probabilities` may be replaced as the model learns."""
 
     def __init__(
         self, inputs: Schema, action_probabilities: ActionProbabilities, adapter: Adapter, seed: int
     ) -> None:
-        self.action_probabilities, self._adapter = action_probabilities, adapter
+        self.action_probabilities = action_probabilities
+        self.inputs = fitted_inputs(inputs, adapter)
+        self._adapter = adapter
         self._rng = np.random.default_rng(seed)
-        self.inputs = inputs = fitted_inputs(inputs, adapter)
-        # Horizon describes the discrete actions of a parametric policy by one flag each. A flag
-        # that was never logged as 0 was left out when it was off.
-        flags = inputs.action_features if adapter.action_kind == "discrete" else []
-        off = np.array([np.nan if feature.low == 1 else 0.0 for feature in flags])
-        self._one_hot = np.where(np.eye(len(flags), dtype=bool), 1.0, off)
-        names = [feature.name for feature in flags] or inputs.actions
-        self._codes = {name: code for code, name in enumerate(names)}
+        features = self.inputs.action_features
+        self._sample = self._sample_candidates
+        match self.inputs.action_space, adapter.action_space:
+            case Continuous(), _:
+                self._sample = self._sample_continuous
+            case Parametric(), Parametric():
+                self._encode_candidates = self._encode_features
+            case Parametric(), Discrete():
+                self._encode_candidates = self._encode_names
+                self._index_of = {feature.name: i for i, feature in enumerate(features)}
+                self._encodings = _one_hot_actions(features)
+            case _:
+                self._encode_candidates = self._encode_names
+                self._index_of = {name: i for i, name in enumerate(self.inputs.actions)}
+                self._encodings = np.arange(len(self.inputs.actions))
 
-    def decide(self, states: list[Record], offers: list[Any]) -> list[Decision]:
-        encoded = encode(states, self.inputs.state_features)
-        if self.inputs.action_kind == "continuous":
-            served = self.action_probabilities(encoded, None)
-            assert isinstance(served, SquashedNormal)
-            return self._continuous(served)
-        offsets = offsets_of(np.array([len(offer) for offer in offers]))
-        offered = [candidate for offer in offers for candidate in offer]
-        if self._adapter.action_kind == "parametric":
-            candidates = encode(offered, self.inputs.action_features)
-            known = np.ones(len(offered), dtype=bool)
-        else:
-            # An action that the policy never saw in its logs is one that it never takes.
-            codes = np.array([self._codes.get(name, -1) for name in offered])
-            known = codes >= 0
-            candidates = self._one_hot[codes[known]] if len(self._one_hot) else codes[known]
-        choices = Choices(np.append(0, known.cumsum())[offsets], candidates)
+    def decide(self, observations: Sequence[Observation]) -> list[Decision]:
+        states = encode([each.state_features for each in observations], self.inputs.state_features)
+        return self._sample(states, observations)
+
+    def _sample_candidates(
+        self, states: Floats, observations: Sequence[Observation]
+    ) -> list[Decision]:
+        lists = [observation.possible_actions or [] for observation in observations]
+        offsets = offsets_of(np.array([len(each) for each in lists]))
+        candidates = [candidate for each in lists for candidate in each]
+        encoded, known = self._encode_candidates(candidates)
+        choices = Choices(offsets_of(known.astype(np.int64))[offsets], encoded)
         if not np.diff(choices.offsets).all():
-            raise _misfit(self._adapter, "a state offers no action that the bundle knows")
-        chances = np.zeros(len(offered))
-        chances[known] = np.asarray(self.action_probabilities(encoded, choices))
-        # The winner of a race of exponential clocks is a draw from each state's distribution.
-        speeds = (chances / self._rng.exponential(size=len(chances))).tolist()
-        listed, decisions = chances.tolist(), []
-        for offer, start, end in zip(offers, offsets.tolist(), offsets[1:].tolist(), strict=False):
-            race = speeds[start:end]
-            index = race.index(max(race))
-            decisions.append(
-                Decision(offer[index], listed[start + index], index, listed[start:end])
-            )
+            raise _mismatch(self._adapter, "in one state, the bundle knows no possible action")
+        policy = np.zeros(len(candidates))
+        policy[known] = np.asarray(self.action_probabilities(states, choices))
+        # The Gumbel-max trick: the largest probability / Exp(1) of a state is a sample from it.
+        keys = (policy / self._rng.exponential(size=len(policy))).tolist()
+        propensities, decisions = policy.tolist(), []
+        for start, end in pairwise(offsets.tolist()):
+            best = max(range(start, end), key=keys.__getitem__)
+            of_state = propensities[start:end]
+            decisions.append(Decision(candidates[best], propensities[best], best - start, of_state))
         return decisions
 
-    def _continuous(self, served: SquashedNormal) -> list[Decision]:
-        actions = served.sample(self._rng)
+    def _encode_features(self, candidates: list[Any]) -> tuple[Any, Bools]:
+        return encode(candidates, self.inputs.action_features), np.ones(len(candidates), dtype=bool)
+
+    def _encode_names(self, candidates: list[Any]) -> tuple[Any, Bools]:
+        """Encode the actions that the model knows, and say which they are. It takes no other."""
+        indices = np.array([self._index_of.get(name, -1) for name in candidates], dtype=np.int64)
+        known = indices >= 0
+        return self._encodings[indices[known]], known
+
+    def _sample_continuous(
+        self, states: Floats, observations: Sequence[Observation]
+    ) -> list[Decision]:
+        policy = self.action_probabilities(states, None)
+        assert isinstance(policy, SquashedNormal)
+        actions = policy.sample(self._rng)
         densities = [None] * len(actions)
-        if served.std:
-            densities = np.exp(served.log_density(actions)).tolist()
+        if policy.std:
+            densities = np.exp(policy.log_density(actions)).tolist()
         names = [feature.name for feature in self.inputs.action_features]
         return [
             Decision(dict(zip(names, action, strict=True)), density)
@@ -124,69 +148,89 @@ class ModelActor:
         ]
 
 
-class BundleActor(ModelActor):
-    """A bundle, with the exploration that it is served with unless `greedy`."""
+def bundle_actor(bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -> ModelActor:
+    """An actor that explores as the bundle does when it is served, or not at all if `greedy`."""
 
-    def __init__(self, bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -> None:
-        def action_probabilities(
-            states: Floats, choices: Choices | None
-        ) -> Floats | SquashedNormal:
-            if choices is None:
-                distribution = bundle.distribution(states)
-                return replace(distribution, std=0.0) if greedy else distribution
-            q_values, served = bundle.score(states, choices)
-            if not greedy:
-                return served
-            # The likeliest actions, since a filter may rule out the highest Q.
-            scores = q_values if bundle.manifest.exploration.epsilon == 1 else served
-            return probabilities(scores, choices.offsets, Exploration(epsilon=0))
+    def continuous_policy(states: Floats, choices: Choices | None) -> SquashedNormal:
+        served = bundle.distribution(states)
+        return replace(served, std=0.0) if greedy else served
 
-        super().__init__(bundle.manifest.inputs, action_probabilities, adapter, seed)
+    def finite_policy(states: Floats, choices: Choices | None) -> Floats:
+        assert choices is not None
+        q_values, served = bundle.score(states, choices)
+        if not greedy:
+            return served
+        # BCQ's filter may rule out the highest Q-value, so go by the served probabilities,
+        # unless they are uniform.
+        scores = q_values if bundle.manifest.exploration.epsilon == 1 else served
+        return probabilities(scores, choices.offsets, Exploration(epsilon=0))
+
+    policy = finite_policy if bundle.action_space.finite else continuous_policy
+    return ModelActor(bundle.manifest.inputs, policy, adapter, seed)
 
 
 def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:
-    """A model's inputs under the environment's names for them, if the two fit each other."""
-    state = _renamed(inputs.state_features, list(adapter.state_types), adapter, "state features")
+    """A model's inputs under the environment's names for them. Refuses one that does not fit."""
+    state = _match(inputs.state_features, list(adapter.state_types), adapter, "state features")
     for feature in state:
         if feature.categories is None and adapter.state_types[feature.name] == "text":
-            raise _misfit(adapter, f"its feature {feature.name!r} is text, not a number")
-    kinds = inputs.action_kind, adapter.action_kind
-    names = [feature.name for feature in adapter.action_features]
-    if kinds == ("parametric", "discrete") and len(inputs.action_features) == len(adapter.actions):
-        names = adapter.actions
-    elif kinds[0] != kinds[1]:
-        raise _misfit(adapter, f"its actions are {kinds[1]}, and the bundle's are {kinds[0]}")
-    if not set(inputs.actions) <= set(adapter.actions):
-        mine, its = _some(inputs.actions), _some(adapter.actions)
-        raise _misfit(adapter, f"its actions are {its}, and the bundle's are {mine}")
-    action = inputs.action_features
-    if adapter.action_kind != "parametric" or not {each.name for each in action} & set(names):
-        action = _renamed(action, names, adapter, "action features")
-    if kinds[0] == "continuous" and len(action) != len(names):
-        raise _misfit(adapter, f"an action has {len(names)} numbers, the bundle's {len(action)}")
+            raise _mismatch(adapter, f"its feature {feature.name!r} is text, not a number")
+
+    model, env = inputs.action_space, adapter.action_space
+    action, names = inputs.action_features, [feature.name for feature in env.features]
+    match model, env:
+        case Discrete(), Discrete():
+            if not set(model.names) <= set(env.names):
+                its, ours = _abridged(env.names), _abridged(model.names)
+                raise _mismatch(adapter, f"its actions are {its}, and the bundle's are {ours}")
+        case Parametric(), Discrete() if len(action) == len(env.names):
+            action = _match(action, env.names, adapter, "action features")
+        case Parametric(), Parametric():
+            # The adapter saw only the first state's candidates, which may lack some features.
+            if not any(feature.name in names for feature in action):
+                action = _match(action, names, adapter, "action features")
+        case Continuous(), Continuous():
+            action = _match(action, names, adapter, "action features")
+        case _:
+            why = f"its actions are {env.kind}, and the bundle's are {model.kind}"
+            raise _mismatch(adapter, why)
     return inputs.model_copy(update={"state_features": state, "action_features": action})
 
 
-def _renamed(
-    features: list[Feature], names: list[str], adapter: Adapter, what: str
+def _match(
+    features: list[Feature], names: Sequence[str], adapter: Adapter, what: str
 ) -> list[Feature]:
-    """Features that bear these names. Mere numbers, and a lone feature, are matched by position."""
+    """Match a model's features to the environment's `names`: by name, or else by position."""
     own = [feature.name for feature in features]
-    positional = all(name.isdecimal() for name in names)
-    if set(own) == set(names) or (set(own) < set(names) and not positional):
+    if not own or set(own) == set(names):
         return features
-    numbered = all(name.isdecimal() for name in own)
-    if len(own) == len(names) and positional and (numbered or len(own) == 1):
-        place = dict(zip(sorted(own, key=lambda name: (len(name), name)), names, strict=True))
-        return [feature.model_copy(update={"name": place[feature.name]}) for feature in features]
-    raise _misfit(adapter, f"its {what} are {_some(names)}, and the bundle's are {_some(own)}")
+    if not all(name.isdecimal() for name in names):
+        if set(own) < set(names):
+            return features
+    elif len(own) == len(names) and (len(own) == 1 or all(name.isdecimal() for name in own)):
+        in_numeric_order = sorted(own, key=lambda name: (len(name), name))
+        renamed = dict(zip(in_numeric_order, names, strict=True))
+        return [feature.model_copy(update={"name": renamed[feature.name]}) for feature in features]
+    why = f"its {what} are {_abridged(names)}, and the bundle's are {_abridged(own)}"
+    raise _mismatch(adapter, why)
 
 
-def _some(names: Sequence[str]) -> str:
-    return str(list(names)) if len(names) <= 8 else f"{list(names[:8])} and {len(names) - 8} more"
+def _one_hot_actions(features: Sequence[Feature]) -> Any:
+    """[actions, features]: discrete actions as one-hot candidates, which is how Horizon logs them.
+
+    Sparse logs leave the zeros out, so a feature that was only ever 1 is missing rather than 0.
+    """
+    off = np.array([np.nan if feature.low == 1 else 0.0 for feature in features])
+    return np.where(np.eye(len(features), dtype=bool), 1.0, off)
 
 
-def _misfit(adapter: Adapter, why: str) -> InputError:
+def _abridged(names: Sequence[str]) -> str:
+    if len(names) <= 8:
+        return str(list(names))
+    return f"{list(names[:8])} and {len(names) - 8} more"
+
+
+def _mismatch(adapter: Adapter, why: str) -> InputError:
     return InputError(
         f"{adapter.name} does not fit the bundle: {why}. "
         "Give the environment whose logs the policy was trained on."

@@ -1,8 +1,8 @@
-"""The one place where a Gymnasium environment's observations and actions meet those of logs."""
+"""Translating between a Gymnasium environment's observations and actions and those of logs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 from gymnasium import spaces
 
 from reagent_lite.arrays import Floats
-from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous, Discrete, Parametric
 from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature
 from reagent_lite.envs.spaces import MISSING, Amount, Named
@@ -19,12 +19,21 @@ from reagent_lite.timeline.manifest import FeatureType
 
 Env = gymnasium.Env[Any, Any]
 Record = dict[str, Any]
-"""Features by name, as in a log. None is a missing value."""
+"""Raw features by name, as in a log. None is a missing value."""
 
-_MOST_FEATURES = 10_000
+_MAX_FEATURES = 10_000
+
+
+class Observation(NamedTuple):
+    """All that a policy is given for one decision, in the form that logs hold it."""
+
+    state_features: Record
+    possible_actions: list[Any] | None
+    """The names of discrete actions, or the features of candidates. None if continuous."""
 
 
 def make_env(env_id: str) -> Env:
+    """The environment with this Gymnasium id. `MODULE:ID` imports the module first."""
     try:
         return gymnasium.make(env_id, disable_env_checker=True)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
@@ -35,81 +44,108 @@ def make_env(env_id: str) -> Env:
 
 
 def encode(records: Sequence[Record], features: Sequence[Feature]) -> Floats:
-    """[records, features], as a model takes them."""
+    """Raw features as the [records, features] matrix that a model takes."""
     return encode_features(pa.array(records), features)
 
 
 class Adapter:
-    """Translates for one kind of environment. Making it resets `env`, to see what it offers."""
+    """Translates for every copy of one environment. It holds no state of an episode.
+
+    Creating it may reset `env`, since only `info` shows whether the actions are parametric.
+    """
 
     def __init__(self, env: Env) -> None:
         self.name = env.spec.id if env.spec else type(env.unwrapped).__name__
         self.state_types: dict[str, FeatureType] = {}
         """The state features, in the order of the observation."""
-        self._read = self._reader(env.observation_space, "")
-        self.action_kind: ActionKind
-        self.actions: list[str] = []
-        """The names of discrete actions, in the environment's order."""
-        self.action_features: list[Feature] = []
-        """Of a continuous action, with the environment's range; of candidates, as first seen."""
-        self._action_space = space = env.action_space
-        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-            self.action_kind = "continuous"
-            ranges = enumerate(zip(space.low.flat, space.high.flat, strict=True))
-            self.action_features = [Feature(name=str(i), low=a, high=b) for i, (a, b) in ranges]
-        elif not isinstance(space, spaces.Discrete):
-            raise InputError(
-                f"{self.name} has the action space {space}, and only Discrete or a Box of floats "
-                "can be played. Wrap it so that it has one of those."
-            )
-        elif _lists_candidates(offered := env.reset(seed=0)[1].get("possible_actions")):
-            self.action_kind = "parametric"
-            names = dict.fromkeys(name for candidate in offered or () for name in candidate)
-            self.action_features = [Feature(name=name) for name in names]
-        else:
-            self.action_kind = "discrete"
-            numbers = range(space.start, space.start + space.n)
-            self.actions = [*map(str, space.names if isinstance(space, Named) else numbers)]
+        self._flatten = self._add_features(env.observation_space, "")
+        self.action_space = self._describe_actions(env)
+        """Discrete names are in the environment's order. Continuous features have its bounds."""
+        self._gym_actions: Any = env.action_space
+
+    @property
+    def action_kind(self) -> ActionKind:
+        return self.action_space.kind
+
+    @property
+    def actions(self) -> list[str]:
+        return list(self.action_space.names)
+
+    @property
+    def action_features(self) -> list[Feature]:
+        return list(self.action_space.features)
+
+    def observe(self, observation: Any, info: Mapping[str, Any]) -> Observation:
+        """Translate the observation and `info` that `env.reset` or `env.step` returned."""
+        return Observation(self.state_features(observation), self.possible_actions(info))
 
     def state_features(self, observation: Any) -> Record:
-        return dict(zip(self.state_types, self._read(observation), strict=True))
+        return dict(zip(self.state_types, self._flatten(observation), strict=True))
 
     def possible_actions(self, info: Mapping[str, Any]) -> list[Any] | None:
-        """The names or the feature maps on offer; None for a continuous action."""
-        if self.action_kind == "continuous":
-            return None
-        if self.action_kind == "parametric":
-            return list(info.get("possible_actions", ()))
-        mask = info.get("action_mask")
-        if mask is None:
-            return self.actions
-        return [name for name, allowed in zip(self.actions, mask, strict=True) if allowed]
+        match self.action_space:
+            case Discrete(names=names):
+                mask = info.get("action_mask")
+                if mask is None:
+                    return list(names)
+                return [name for name, allowed in zip(names, mask, strict=True) if allowed]
+            case Parametric():
+                return list(info.get("possible_actions", ()))
+            case _:
+                return None
 
     def env_action(self, action: Any, index: int | None = None) -> Any:
-        """What `env.step` takes for a log's action. A candidate goes by its place in the offer."""
-        space = self._action_space
-        if isinstance(space, spaces.Box):
-            values = np.reshape([action[each.name] for each in self.action_features], space.shape)
-            return values.astype(space.dtype).clip(space.low, space.high)
-        assert isinstance(space, spaces.Discrete)
-        place = self.actions.index(action) if self.action_kind == "discrete" else index
-        assert place is not None
-        return int(space.start) + place
+        """What `env.step` takes for a logged action. `index` is its index among the candidates."""
+        space = self._gym_actions
+        match self.action_space:
+            case Discrete(names=names):
+                return int(space.start) + names.index(action)
+            case Parametric():
+                assert index is not None
+                return int(space.start) + index
+            case _:
+                values = [action[feature.name] for feature in self.action_space.features]
+                shaped = np.reshape(values, space.shape).astype(space.dtype)
+                return shaped.clip(space.low, space.high)
 
-    def _reader(self, space: spaces.Space[Any], path: str) -> Callable[[Any], list[Any]]:
-        """Add the features of this part of the observation, and return what reads their values."""
+    def _describe_actions(self, env: Env) -> ActionSpace:
+        space = env.action_space
+        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            bounds = enumerate(zip(space.low.flat, space.high.flat, strict=True))
+            features = [Feature(name=str(i), low=low, high=high) for i, (low, high) in bounds]
+            return Continuous(features=features)
+        if not isinstance(space, spaces.Discrete):
+            raise InputError(
+                f"{self.name} has the action space {space}, and only Discrete or a Box of floats "
+                "is supported. Wrap it so that it has one of those."
+            )
+        _, info = env.reset(seed=0)
+        candidates = info.get("possible_actions")
+        if (
+            isinstance(candidates, list | tuple)
+            and candidates
+            and isinstance(candidates[0], Mapping)
+        ):
+            names = dict.fromkeys(name for candidate in candidates for name in candidate)
+            return Parametric(features=[Feature(name=name) for name in names])
+        if isinstance(space, Named):
+            return Discrete([str(name) for name in space.names])
+        return Discrete([str(number) for number in range(space.start, space.start + space.n)])
+
+    def _add_features(self, space: spaces.Space[Any], path: str) -> Callable[[Any], list[Any]]:
+        """Add a subspace's features to `state_types`. Returns a function that reads them."""
         if isinstance(space, spaces.Dict | spaces.Tuple):
             parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-            readers = [(key, self._reader(part, _below(path, key))) for key, part in parts]
+            readers = [(key, self._add_features(part, _dotted(path, key))) for key, part in parts]
             return lambda whole: [value for key, read in readers for value in read(whole[key])]
         arrays = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary
         size = math.prod(space.shape or ())
-        if not isinstance(space, arrays | spaces.Discrete | spaces.Text) or size > _MOST_FEATURES:
+        if not isinstance(space, arrays | spaces.Discrete | spaces.Text) or size > _MAX_FEATURES:
             raise InputError(
                 f"{self.name} observes a {type(space).__name__} of shape {space.shape}, which "
-                f"cannot be logged as features. Wrap it to give up to {_MOST_FEATURES:,} numbers."
+                f"cannot be logged as features. Wrap it to give up to {_MAX_FEATURES:,} numbers."
             )
-        names = [path or "0"] if size == 1 else [_below(path, place) for place in range(size)]
+        names = [path or "0"] if size == 1 else [_dotted(path, index) for index in range(size)]
         is_text = isinstance(space, Named | spaces.Text)
         self.state_types |= dict.fromkeys(names, "text" if is_text else "number")
         if isinstance(space, Named):
@@ -121,9 +157,5 @@ class Adapter:
         return lambda value: [value if is_text else int(value)]
 
 
-def _below(path: str, key: object) -> str:
+def _dotted(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
-
-
-def _lists_candidates(offered: Any) -> bool:
-    return isinstance(offered, list | tuple) and bool(offered) and isinstance(offered[0], Mapping)

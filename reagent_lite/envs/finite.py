@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.data.actions import Parametric
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.encode import encode_features
 from reagent_lite.output import PathLike
@@ -19,16 +20,18 @@ from reagent_lite.output import PathLike
 
 @dataclass(frozen=True)
 class FiniteMdp:
+    """An MDP of S states and A actions, given by its arrays."""
+
     transitions: Floats
-    """[S, A, S]: where an action leads, if the episode goes on."""
+    """[S, A, S]: the distribution of the next state, given that the episode goes on."""
     rewards: Floats
     """[S, A]: the mean reward."""
     endings: Floats
-    """[S, A]: the chance that the episode ends with this action."""
+    """[S, A]: the probability that the episode terminates."""
     mask: Bools
-    """[S, A]: the actions that are possible."""
+    """[S, A]: the action mask."""
     start: Floats
-    """[S]"""
+    """[S]: the distribution of the first state."""
     reward_noise: float = 0.0
     """The standard deviation of a logged reward about its mean."""
 
@@ -38,19 +41,19 @@ class FiniteMdp:
 
     def q_values(self, policy: Floats, gamma: float) -> Floats:
         """[S, A]: the expected discounted return of each action, with `policy` after it."""
-        onward = self._onward(gamma)
-        moves = np.einsum("sa,sat->st", policy, onward)
+        discounted = self._discounted_transitions(gamma)
+        moves = np.einsum("sa,sat->st", policy, discounted)
         values = np.linalg.solve(np.eye(len(moves)) - moves, (policy * self.rewards).sum(axis=1))
-        q_values: Floats = self.rewards + onward @ values
+        q_values: Floats = self.rewards + discounted @ values
         return q_values
 
     def value(self, policy: Floats, gamma: float, horizon: int | None = None) -> float:
         """The expected discounted return from the start, of all steps or of the first `horizon`."""
         if horizon is None:
             return float(self.start @ (policy * self.q_values(policy, gamma)).sum(axis=1))
-        onward, values = self._onward(gamma), np.zeros(len(self.start))
+        discounted, values = self._discounted_transitions(gamma), np.zeros(len(self.start))
         for _ in range(horizon):
-            values = (policy * (self.rewards + onward @ values)).sum(axis=1)
+            values = (policy * (self.rewards + discounted @ values)).sum(axis=1)
         return float(self.start @ values)
 
     def best_policy(self, gamma: float, epsilon: float = 0.0) -> Floats:
@@ -69,9 +72,9 @@ class FiniteMdp:
         """The greatest `value`. With a horizon, the best policy may depend on the step."""
         if horizon is None:
             return self.value(self.best_policy(gamma), gamma)
-        onward, values = self._onward(gamma), np.zeros(len(self.start))
+        discounted, values = self._discounted_transitions(gamma), np.zeros(len(self.start))
         for _ in range(horizon):
-            values = np.where(self.mask, self.rewards + onward @ values, -np.inf).max(axis=1)
+            values = np.where(self.mask, self.rewards + discounted @ values, -np.inf).max(axis=1)
         return float(self.start @ values)
 
     def policy_of(self, bundle: PathLike) -> Floats:
@@ -79,7 +82,7 @@ class FiniteMdp:
         loaded = Bundle(bundle)
         inputs = loaded.manifest.inputs
         _, actions = np.nonzero(self.mask)
-        if inputs.action_kind == "parametric":
+        if isinstance(inputs.action_space, Parametric):
             candidates = encode_features(_structs("id", actions), inputs.action_features)
         else:
             candidates = np.array([inputs.actions.index(str(action)) for action in actions])
@@ -101,26 +104,39 @@ class FiniteMdp:
         max_steps: int = 1000,
         parametric: bool = False,
     ) -> pa.Table:
-        """This many rows, or episodes, under a policy. One that is cut off has its final state."""
+        """Simulate logs under a behavior policy.
+
+        Args:
+            policy: [S, A] probabilities.
+            rows: How many rows to log. Give this or `episodes`.
+            episodes: How many episodes to log.
+            seed: Seeds the simulation.
+            max_steps: Truncate an episode at this length. Its last row holds the final state.
+            parametric: Log actions as candidates with the feature `id`, rather than as names.
+
+        Example:
+            >>> mdp = random_mdp(seed=0)
+            >>> logs = mdp.logs(mdp.uniform_policy(), rows=10_000)
+        """
         if (rows is None) == (episodes is None):
             raise ValueError("give either rows or episodes")
         rng = np.random.default_rng(seed)
         batches = [self._simulate(policy, episodes or 16, max_steps, rng)]
-        while (have := sum(batch.shape[1] for batch in batches)) < (rows or 0):
-            begun = sum(np.count_nonzero(batch[0] == 0) for batch in batches)
-            more = int(((rows or 0) - have) * begun / have) + 16
+        while rows is not None and (logged := sum(batch.shape[1] for batch in batches)) < rows:
+            started = sum(np.count_nonzero(batch[0] == 0) for batch in batches)
+            more = int((rows - logged) * started / logged) + 16  # by the mean length so far
             batches.append(self._simulate(policy, more, max_steps, rng))
-        step, state, action, following = np.concatenate(batches, axis=1)[:, :rows]
-        terminal = following < 0
-        cut = np.append(step[1:] == 0, True) & ~terminal
+        step, state, action, next_state = np.concatenate(batches, axis=1)[:, :rows]
+        terminal = next_state < 0
+        truncated = np.append(step[1:] == 0, True) & ~terminal
         noise = self.reward_noise * rng.standard_normal(len(step))
 
         def named(actions: Ints) -> pa.Array:
             return _structs("id", actions) if parametric else pa.array(actions).cast(pa.string())
 
-        offsets, offered = offsets_of(self.mask.sum(axis=1)), np.nonzero(self.mask)[1]
-        offers = pa.ListArray.from_arrays(offsets, named(offered))
-        final = pa.array(following, mask=~cut)
+        offsets, possible = offsets_of(self.mask.sum(axis=1)), np.nonzero(self.mask)[1]
+        possible_actions = pa.ListArray.from_arrays(offsets, named(possible))
+        final = pa.array(next_state, mask=~truncated)
         return pa.table(
             {
                 "mdp_id": [f"{seed}-{number}" for number in np.cumsum(step == 0).tolist()],
@@ -128,13 +144,13 @@ class FiniteMdp:
                 "state_features": _structs("state", state),
                 "action": named(action),
                 "action_probability": policy[state, action],
-                "possible_actions": offers.take(state),
+                "possible_actions": possible_actions.take(state),
                 "action_index": self.mask.cumsum(axis=1)[state, action] - 1,
                 "action_probabilities": self.column(policy, state),
                 "reward": self.rewards[state, action] + noise,
                 "terminal": terminal,
                 "next_state_features": _structs("state", np.arange(len(self.start))).take(final),
-                "possible_next_actions": offers.take(final),
+                "possible_next_actions": possible_actions.take(final),
             }
         )
 
@@ -143,28 +159,29 @@ class FiniteMdp:
         offsets = offsets_of(self.mask.sum(axis=1))
         return pa.ListArray.from_arrays(offsets, policy[self.mask]).take(states)
 
-    def _onward(self, gamma: float) -> Floats:
-        onward: Floats = gamma * (1 - self.endings)[:, :, None] * self.transitions
-        return onward
+    def _discounted_transitions(self, gamma: float) -> Floats:
+        """[S, A, S]: gamma times the probability of going on to each next state."""
+        discounted: Floats = gamma * (1 - self.endings)[:, :, None] * self.transitions
+        return discounted
 
     def _simulate(
         self, policy: Floats, episodes: int, max_steps: int, rng: np.random.Generator
     ) -> Ints:
         """[4, rows], episode by episode: step, state, action, and next state or -1."""
 
-        def draw(chances: Floats) -> Any:
-            totals = chances.cumsum(axis=1)
+        def sample(probabilities: Floats) -> Any:
+            totals = probabilities.cumsum(axis=1)
             return (totals <= rng.random((len(totals), 1)) * totals[:, -1:]).sum(axis=1)
 
         episode, state = np.arange(episodes), rng.choice(len(self.start), episodes, p=self.start)
         steps = []
         for step in range(max_steps):
-            action = draw(policy[state])
-            going = rng.random(len(state)) >= self.endings[state, action]
-            following = np.where(going, draw(self.transitions[state, action]), -1)
-            steps.append(np.stack([episode, np.full_like(state, step), state, action, following]))
-            episode, state = episode[going], following[going]
-            if not going.any():
+            action = sample(policy[state])
+            continues = rng.random(len(state)) >= self.endings[state, action]
+            next_state = np.where(continues, sample(self.transitions[state, action]), -1)
+            steps.append(np.stack([episode, np.full_like(state, step), state, action, next_state]))
+            episode, state = episode[continues], next_state[continues]
+            if not continues.any():
                 break
         joined = np.concatenate(steps, axis=1)
         return joined[1:, np.argsort(joined[0], kind="stable")]
@@ -183,13 +200,26 @@ def random_mdp(
     masked: float = 0.0,
     reward_noise: float = 0.5,
 ) -> FiniteMdp:
-    """Each action leads to three states at random. Some states pay better than others, so it
-    matters where an action leads. `masked` is the share of actions that are not possible."""
+    """An MDP in which each action leads to three random states, and some states pay more.
+
+    Args:
+        seed: Seeds the MDP's arrays.
+        states: The number of states.
+        actions: The number of actions.
+        mean_length: Roughly the mean length of an episode.
+        masked: The share of state-action pairs that are not possible.
+        reward_noise: The standard deviation of a logged reward about its mean.
+
+    Example:
+        >>> mdp = random_mdp(seed=0, states=20, actions=4)
+        >>> mdp.optimum(gamma=0.99) > mdp.value(mdp.uniform_policy(), gamma=0.99)
+        True
+    """
     rng = np.random.default_rng(seed)
     transitions = np.zeros((states, actions, states))
     targets = rng.random(transitions.shape).argsort(axis=2)[:, :, :3]
-    chances = rng.dirichlet(np.ones(targets.shape[2]), (states, actions))
-    np.put_along_axis(transitions, targets, chances, axis=2)
+    probabilities = rng.dirichlet(np.ones(targets.shape[2]), (states, actions))
+    np.put_along_axis(transitions, targets, probabilities, axis=2)
     mask = rng.random((states, actions)) >= masked
     mask[np.arange(states), rng.integers(actions, size=states)] = True
     return FiniteMdp(
@@ -206,7 +236,7 @@ def cliff_walk(length: int = 8) -> FiniteMdp:
     """A ledge with a prize of 10 at its end. The actions are: 0 forward, 1 back, 2 over the cliff
     (-10), and 3 down a safe path (1); the last two end the episode. It starts anywhere.
 
-    A uniform logger soon falls, so returns that follow it for a few steps favour the safe path.
+    A uniform behavior policy soon falls, so uncorrected n-step returns favor the safe path.
     """
     cells = np.arange(length)
     moves = [np.minimum(cells + 1, length - 1), np.maximum(cells - 1, 0), cells, cells]

@@ -10,27 +10,27 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-_MOST_TABLES = 24
-_MOST_PAIRS = _MOST_TABLES * (_MOST_TABLES - 1) // 2
-_LARGE_QUERIES = 0.02
-_MOST_DIGITS = 7.0 * _MOST_TABLES
+_MAX_TABLES = 24
+_MAX_PAIRS = _MAX_TABLES * (_MAX_TABLES - 1) // 2
+_LARGE_QUERY_RATE = 0.02
+_MAX_LOG_ROWS = 7.0 * _MAX_TABLES
 
 Observation = dict[str, Any]
 
 
 class JoinOrder(gymnasium.Env[Observation, np.int64]):
     """An episode is one random query. `info["possible_actions"]` describes each pair of the
-    tables that remain, and an action is a place in that list (counted round, if it is beyond)."""
+    tables that remain, and an action is an index into that list, modulo its length."""
 
     def __init__(self) -> None:
-        self.action_space = spaces.Discrete(_MOST_PAIRS)
-        digits = spaces.Box(0, _MOST_DIGITS, shape=(1,), dtype=np.float64)
+        self.action_space = spaces.Discrete(_MAX_PAIRS)
+        log_rows = spaces.Box(0, _MAX_LOG_ROWS, shape=(1,), dtype=np.float64)
         self.observation_space = spaces.Dict(
-            tables=spaces.Discrete(_MOST_TABLES + 1),
-            predicates=spaces.Discrete(_MOST_PAIRS + 1),
-            log_cost=digits,
-            log_rows_largest=digits,
-            log_rows_mean=digits,
+            tables=spaces.Discrete(_MAX_TABLES + 1),
+            predicates=spaces.Discrete(_MAX_PAIRS + 1),
+            log_cost=log_rows,
+            log_rows_largest=log_rows,
+            log_rows_mean=log_rows,
         )
 
     def reset(
@@ -38,8 +38,8 @@ class JoinOrder(gymnasium.Env[Observation, np.int64]):
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
-        large = rng.random() < _LARGE_QUERIES
-        count = int(rng.integers(9, _MOST_TABLES + 1) if large else rng.integers(3, 9))
+        large = rng.random() < _LARGE_QUERY_RATE
+        count = int(rng.integers(9, _MAX_TABLES + 1) if large else rng.integers(3, 9))
         # Sizes and selectivities are all log10. A pair with no predicate has a selectivity of 0.
         stored = rng.uniform(2, 6, count)
         self._rows = stored - rng.uniform(0, 1.5, count)  # what the query's filters let through
@@ -51,25 +51,25 @@ class JoinOrder(gymnasium.Env[Observation, np.int64]):
             selectivity = rng.uniform(0, 1) - min(stored[first], stored[second])
             self._selectivity[first, second] = self._selectivity[second, first] = selectivity
         self._cost = float((10**self._rows).sum())
-        return self._look()
+        return self._observe()
 
     def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         pair = int(action) % len(self._result)
-        kept, gone = self._first[pair], self._second[pair]
+        kept, merged = self._first[pair], self._second[pair]
         before = self._cost
-        self._cost += 10 ** self._rows[kept] + 10 ** self._rows[gone] + 10 ** self._result[pair]
+        self._cost += 10 ** self._rows[kept] + 10 ** self._rows[merged] + 10 ** self._result[pair]
         self._rows[kept] = self._result[pair]
-        self._selectivity[kept] += self._selectivity[gone]
+        self._selectivity[kept] += self._selectivity[merged]
         self._selectivity[kept, kept] = 0
         self._selectivity[:, kept] = self._selectivity[kept]
-        remain = np.arange(len(self._rows)) != gone
+        remain = np.arange(len(self._rows)) != merged
         self._rows, self._selectivity = self._rows[remain], self._selectivity[remain][:, remain]
-        observation, info = self._look()
+        observation, info = self._observe()
         return observation, float(np.log10(before / self._cost)), len(self._rows) == 1, False, info
 
-    def _look(self) -> tuple[Observation, dict[str, Any]]:
-        rows, places = self._rows, np.arange(len(self._rows))
-        self._first, self._second = first, second = np.nonzero(places[:, None] < places)
+    def _observe(self) -> tuple[Observation, dict[str, Any]]:
+        rows, tables = self._rows, np.arange(len(self._rows))
+        self._first, self._second = first, second = np.nonzero(tables[:, None] < tables)
         selectivity, linked = self._selectivity[first, second], self._selectivity < 0
         self._result = np.maximum(rows[first] + rows[second] + selectivity, 0)
         links = linked.sum(axis=1)
@@ -90,5 +90,5 @@ class JoinOrder(gymnasium.Env[Observation, np.int64]):
         }
         return observation, {
             "possible_actions": [dict(zip(columns, pair, strict=True)) for pair in pairs],
-            "action_mask": (np.arange(_MOST_PAIRS) < len(first)).astype(np.int8),
+            "action_mask": (np.arange(_MAX_PAIRS) < len(first)).astype(np.int8),
         }

@@ -24,14 +24,14 @@ DEVICES = ("android", "ios", "web", None)
 
 _SEGMENT_SHARES = (0.3, 0.45, 0.25)
 _DEVICE_SHARES = (0.5, 0.35, 0.1, 0.05)
-_TOUCHINESS = (0.6, 1.0, 1.3)  # by segment
-_ATTENTION = (1.0, 0.9, 0.6, 0.3)  # by fatigue: what is left of the chance of a click
-_ANNOYANCE = (0.05, 0.1, 0.25, 0.45)  # by fatigue: the chance of leaving over an unwanted one
-_DRIFT = 0.05  # the chance of leaving after any step
+_CHURN_FACTOR = (0.6, 1.0, 1.3)  # by segment: multiplies `_CHURN_IF_IGNORED`
+_ATTENTION = (1.0, 0.9, 0.6, 0.3)  # by fatigue: multiplies the click probability
+_CHURN_IF_IGNORED = (0.05, 0.1, 0.25, 0.45)  # by fatigue, after a send with no click
+_BASE_CHURN = 0.05  # the probability of leaving after any step
 _UNSCORED = 0.08  # the share of notifications that have no relevance score
 _UNSCORED_RELEVANCE = 0.1
-_MOST_TIRED = len(_ATTENTION) - 1
-_MOST_FRIENDS, _MOST_DAYS = 5000, 4000
+_MAX_FATIGUE = len(_ATTENTION) - 1
+_MAX_FRIENDS, _MAX_DAYS = 5000, 4000
 
 Observation = dict[str, Any]
 
@@ -41,9 +41,13 @@ def _relevance(rank: Any) -> Any:
     return 0.01 + 0.97 / (1 + np.exp(14 * (0.62 - rank)))
 
 
+_SCORES: Floats = _relevance((np.arange(200) + 0.5) / 200)
+"""Equally likely relevance scores, on which values are computed."""
+
+
 def _user(rng: np.random.Generator) -> Observation:
-    friends = min(int(rng.lognormal(3, 1.4)), _MOST_FRIENDS)
-    days = min(int(rng.lognormal(5, 1.1)), _MOST_DAYS)
+    friends = min(int(rng.lognormal(3, 1.4)), _MAX_FRIENDS)
+    days = min(int(rng.lognormal(5, 1.1)), _MAX_DAYS)
     return {
         "segment": rng.choice(len(SEGMENTS), p=_SEGMENT_SHARES),
         "device": rng.choice(len(DEVICES), p=_DEVICE_SHARES),
@@ -60,9 +64,9 @@ class Notification(gymnasium.Env[Observation, np.int64]):
         self.observation_space = spaces.Dict(
             segment=Named(*SEGMENTS),
             device=Named(*DEVICES),
-            friends=Amount(_MOST_FRIENDS),
-            account_days=Amount(_MOST_DAYS),
-            fatigue=spaces.Discrete(_MOST_TIRED + 1),
+            friends=Amount(_MAX_FRIENDS),
+            account_days=Amount(_MAX_DAYS),
+            fatigue=spaces.Discrete(_MAX_FATIGUE + 1),
             relevance=Amount(1),
         )
 
@@ -74,12 +78,12 @@ class Notification(gymnasium.Env[Observation, np.int64]):
         return self._next_notification(), {}
 
     def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        chance, sent = self.np_random.random, bool(action)
+        uniform, sent = self.np_random.random, bool(action)
         relevance = _UNSCORED_RELEVANCE if self._score == MISSING else self._score
-        clicked = sent and chance() < relevance * _ATTENTION[self._fatigue]
-        annoyance = _ANNOYANCE[self._fatigue] * _TOUCHINESS[self._user["segment"]]
-        left = (sent and not clicked and chance() < annoyance) or chance() < _DRIFT
-        self._fatigue = min(self._fatigue + 1, _MOST_TIRED) if sent else max(self._fatigue - 1, 0)
+        clicked = sent and uniform() < relevance * _ATTENTION[self._fatigue]
+        churn = _CHURN_IF_IGNORED[self._fatigue] * _CHURN_FACTOR[self._user["segment"]]
+        left = (sent and not clicked and uniform() < churn) or uniform() < _BASE_CHURN
+        self._fatigue = min(self._fatigue + 1, _MAX_FATIGUE) if sent else max(self._fatigue - 1, 0)
         info = {"metrics": {"clicks": float(clicked), "sends": float(sent)}}
         return self._next_notification(), float(clicked), left, False, info
 
@@ -95,17 +99,17 @@ class Notification(gymnasium.Env[Observation, np.int64]):
 
 
 def optimum(gamma: float = 0.99) -> float:
-    """The expected discounted return of the best policy."""
+    """The expected discounted return of the optimal policy."""
     return _value(np.arange(len(SEGMENTS)), np.maximum, gamma)
 
 
 def fixed_value(chance_to_send: float, gamma: float = 0.99) -> float:
-    """That of a policy that ignores the state: 0.5 is the uniform logger, and 1 the greedy one."""
-    return _value(np.arange(len(SEGMENTS)), _mix(chance_to_send), gamma)
+    """The value of sending with a fixed probability: 0.5 is uniform, and 1 is myopic."""
+    return _value(np.arange(len(SEGMENTS)), _expectation(chance_to_send), gamma)
 
 
 def bundle_value(bundle: PathLike, gamma: float = 0.99) -> float:
-    """That of a bundle as served: exact, but for a fixed sample of the noise features."""
+    """The value of a bundle as served: exact, averaged over a fixed sample of noise features."""
     policy, rng = Bundle(bundle), np.random.default_rng(0)
     inputs = policy.manifest.inputs
     codes = np.array([inputs.actions.index(action) for action in ACTIONS])
@@ -118,35 +122,32 @@ def bundle_value(bundle: PathLike, gamma: float = 0.99) -> float:
         user = {name: value for name, value in user.items() if value != MISSING}
         states = [
             user | {"fatigue": fatigue, "relevance": score}
-            for fatigue in range(_MOST_TIRED + 1)
+            for fatigue in range(_MAX_FATIGUE + 1)
             for score in scores
         ]
         choices = Choices(2 * np.arange(len(states) + 1), np.tile(codes, len(states)))
-        _, chances = policy.score(encode(states, inputs.state_features), choices)
-        sends.append(chances[1::2].reshape(-1, len(scores)))
-    return _value(segments, _mix(np.array(sends)), gamma)
+        _, probabilities = policy.score(encode(states, inputs.state_features), choices)
+        sends.append(probabilities[1::2].reshape(-1, len(scores)))
+    return _value(segments, _expectation(np.array(sends)), gamma)
 
 
-_SCORES: Floats = _relevance((np.arange(200) + 0.5) / 200)
+def _expectation(send_probability: float | Floats) -> Callable[[Floats, Floats], Floats]:
+    return lambda drop, send: drop + send_probability * (send - drop)
 
 
-def _mix(chance_to_send: float | Floats) -> Callable[[Floats, Floats], Floats]:
-    return lambda drop, send: drop + chance_to_send * (send - drop)
-
-
-def _value(segments: Any, decide: Callable[[Floats, Floats], Floats], gamma: float) -> float:
-    """Value iteration on [users, fatigue, relevance]. `decide` joins the values of the actions."""
+def _value(segments: Any, backup: Callable[[Floats, Floats], Floats], gamma: float) -> float:
+    """Value iteration on [user, fatigue, relevance]. `backup` turns the two Q-values into V."""
     relevance = np.append(_SCORES, _UNSCORED_RELEVANCE)
     weights = np.append(np.full(len(_SCORES), (1 - _UNSCORED) / len(_SCORES)), _UNSCORED)
     click = np.outer(_ATTENTION, relevance)
-    annoyance = np.outer(np.take(_TOUCHINESS, segments), _ANNOYANCE)[:, :, None]
-    stays = 1 - (1 - click) * annoyance
-    fatigue = np.arange(_MOST_TIRED + 1)
-    rested, tired = np.maximum(fatigue - 1, 0), np.minimum(fatigue + 1, _MOST_TIRED)
+    churn = np.outer(np.take(_CHURN_FACTOR, segments), _CHURN_IF_IGNORED)[:, :, None]
+    stays = 1 - (1 - click) * churn
+    fatigue = np.arange(_MAX_FATIGUE + 1)
+    rested, tired = np.maximum(fatigue - 1, 0), np.minimum(fatigue + 1, _MAX_FATIGUE)
     values, change = np.zeros((len(segments), len(fatigue))), np.inf
     while change > 1e-9:
-        later = gamma * (1 - _DRIFT) * values[:, :, None]
-        updated = decide(later[:, rested], click + stays * later[:, tired]) @ weights
+        next_values = gamma * (1 - _BASE_CHURN) * values[:, :, None]
+        updated = backup(next_values[:, rested], click + stays * next_values[:, tired]) @ weights
         values, change = updated, np.abs(updated - values).max()
     shares = np.take(_SEGMENT_SHARES, segments) / np.bincount(segments)[segments]
     return float(shares @ values[:, 0])

@@ -1,4 +1,4 @@
-"""Ordinary Gymnasium spaces that also say what logs need: names, and what is missing."""
+"""Gymnasium spaces that also carry what logs need: the names of categories, and missing values."""
 
 import numpy as np
 from gymnasium import spaces
@@ -7,7 +7,7 @@ MISSING = -1.0
 
 
 class Named(spaces.Discrete[np.int64]):
-    """A choice that is logged by its name. A name of None is a missing value."""
+    """A `Discrete` space whose values are logged by name. A name of None is a missing value."""
 
     def __init__(self, *names: str | None) -> None:
         super().__init__(len(names))

@@ -1,4 +1,4 @@
-"""A Gymnasium vector environment that is played a stretch at a time, for online training."""
+"""Fixed-length rollouts in a Gymnasium vector environment, for online training."""
 
 from functools import partial
 from typing import Any
@@ -9,66 +9,75 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from reagent_lite.envs.actors import Actor
-from reagent_lite.envs.adapter import Adapter, Record, make_env
+from reagent_lite.envs.adapter import Adapter, Observation, make_env
 
 Row = dict[str, Any]
 
 
 class VectorPlayer:
+    """Copies of an environment whose episodes carry on from one call of `play` to the next.
+
+    It knows nothing of the learner: an actor goes in, and an Arrow table of transitions comes out.
+    """
+
     def __init__(
         self, env_id: str, adapter: Adapter, copies: int, seed: int, *, asynchronous: bool
     ) -> None:
-        kind = AsyncVectorEnv if asynchronous else SyncVectorEnv
+        vector_env = AsyncVectorEnv if asynchronous else SyncVectorEnv
         # Resetting by hand keeps an episode's final observation apart from the next one's first.
-        self._envs = kind(
+        self._envs = vector_env(
             [partial(make_env, env_id)] * copies, autoreset_mode=AutoresetMode.DISABLED
         )
         self._adapter = adapter
-        self._now = self._read(*self._envs.reset(seed=seed))
+        self._observations = self._observe(*self._envs.reset(seed=seed))
         self._returns = np.zeros(copies)
         self.finished: list[float] = []
         """The undiscounted return of each episode that has ended. The caller may clear it."""
 
     def play(self, actor: Actor, steps: int) -> pa.Table:
-        """Transitions of this many steps in each copy. Episodes that go on are cut at the end."""
-        rows: list[list[Row]] = [[] for _ in self._now]
-        for _ in range(steps):
-            for own, row in zip(rows, self._step(actor), strict=True):
-                own.append(row)
-        for own in rows:
-            own[-1]["truncated"] = not own[-1]["terminal"]
-        flat = [row for own in rows for row in own]
-        # One array, so that a feature which is missing from either half has one type in both.
-        states = pa.array([row.pop(key) for key in ("state", "next_state") for row in flat])
-        table = pa.Table.from_pylist(flat).append_column("state_features", states[: len(flat)])
-        return table.append_column("next_state_features", states[len(flat) :])
+        """Take `steps` steps in each copy. Returns the transitions, copy by copy and in order.
+
+        The last row of a copy is marked `truncated` unless it is terminal.
+        """
+        by_step = [self._step(actor) for _ in range(steps)]
+        for row in by_step[-1]:
+            row["truncated"] = not row["terminal"]
+        rows = [row for of_copy in zip(*by_step, strict=True) for row in of_copy]
+        # Typed together, since a feature may be missing throughout one of the two columns.
+        states = pa.array([row.pop(key) for key in ("state", "next_state") for row in rows])
+        table = pa.Table.from_pylist(rows).append_column("state_features", states[: len(rows)])
+        return table.append_column("next_state_features", states[len(rows) :])
 
     def close(self) -> None:
         self._envs.close()
 
     def _step(self, actor: Actor) -> list[Row]:
-        before = self._now
-        decisions = actor.decide([state for state, _ in before], [offer for _, offer in before])
-        actions = np.array([self._adapter.env_action(d.action, d.index) for d in decisions])
-        observations, rewards, terminal, truncated, infos = self._envs.step(actions)
-        after = self._now = self._read(observations, infos)
+        """One transition for each copy. A copy whose episode ends is reset."""
+        before = self._observations
+        decisions = actor.decide(before)
+        actions = [self._adapter.env_action(each.action, each.index) for each in decisions]
+        observations, rewards, terminal, truncated, infos = self._envs.step(np.array(actions))
+        after = self._observe(observations, infos)
+        self._observations = list(after)
         self._returns += rewards
-        if (over := terminal | truncated).any():
-            self.finished += self._returns[over].tolist()
-            self._returns[over] = 0
-            fresh = self._read(*self._envs.reset(options={"reset_mask": over}))
-            self._now = [(fresh if ended else after)[copy] for copy, ended in enumerate(over)]
+        ended = terminal | truncated
+        if ended.any():
+            self.finished += self._returns[ended].tolist()
+            self._returns[ended] = 0
+            starts = self._observe(*self._envs.reset(options={"reset_mask": ended}))
+            for copy in np.flatnonzero(ended):
+                self._observations[copy] = starts[copy]
         return [
             {
                 "mdp_id": "",
-                "state": before[copy][0],
-                "possible_actions": before[copy][1],
+                "state": before[copy].state_features,
+                "possible_actions": before[copy].possible_actions,
                 "action": decision.action,
                 "action_index": decision.index,
                 "action_probability": decision.probability,
                 "reward": float(rewards[copy]),
-                "next_state": after[copy][0],
-                "possible_next_actions": after[copy][1],
+                "next_state": after[copy].state_features,
+                "possible_next_actions": after[copy].possible_actions,
                 "time_diff": 1.0,
                 "terminal": bool(terminal[copy]),
                 "truncated": bool(truncated[copy] and not terminal[copy]),
@@ -77,15 +86,11 @@ class VectorPlayer:
             for copy, decision in enumerate(decisions)
         ]
 
-    def _read(self, observations: Any, infos: dict[str, Any]) -> list[tuple[Record, Any]]:
-        """Each copy's state and offer. In `infos`, `_key` says which copies gave `key`."""
+    def _observe(self, observations: Any, infos: dict[str, Any]) -> list[Observation]:
         keys = [key for key in ("action_mask", "possible_actions") if key in infos]
-        return [
-            (
-                self._adapter.state_features(observation),
-                self._adapter.possible_actions(
-                    {k: infos[k][copy] for k in keys if infos[f"_{k}"][copy]}
-                ),
-            )
-            for copy, observation in enumerate(iterate(self._envs.observation_space, observations))
-        ]
+        translated = []
+        for copy, observation in enumerate(iterate(self._envs.observation_space, observations)):
+            # Gymnasium batches `info` by key, and `_key` says which of the copies gave it.
+            info = {key: infos[key][copy] for key in keys if infos[f"_{key}"][copy]}
+            translated.append(self._adapter.observe(observation, info))
+        return translated

@@ -1,25 +1,71 @@
 """The `collect` command."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator
+from typing import overload
+
+import pandas as pd
 
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.console import note, progress_bar
-from reagent_lite.envs.actors import Actor, BundleActor, RandomActor
+from reagent_lite.console import progress_bar
+from reagent_lite.envs.actors import Actor, RandomActor, bundle_actor
 from reagent_lite.envs.adapter import Adapter, make_env
-from reagent_lite.envs.log_files import Rows, write_logs
-from reagent_lite.envs.play import Episode, check_counts, play
-from reagent_lite.output import PathLike
+from reagent_lite.envs.log_files import Rows, log_rows, to_table, write_logs
+from reagent_lite.envs.play import check_counts, play
+from reagent_lite.output import PathLike, claim
+
+_log = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 5_000
-_STEPS_A_COPY = 3_000  # each copy of the environment leaves one episode unfinished
+# A bundle is faster on a batch of copies, but each copy leaves one episode unfinished.
+_STEPS_PER_COPY, _MAX_COPIES = 3_000, 64
 
 
+@overload
+def collect(
+    env: str, steps: int, output: None = None, *, policy: PathLike = "random", seed: int = 0
+) -> pd.DataFrame: ...
+@overload
 def collect(
     env: str, steps: int, output: PathLike, *, policy: PathLike = "random", seed: int = 0
-) -> None:
-    """Log this many steps of a Gymnasium environment, under a bundle or the uniform policy."""
+) -> None: ...
+def collect(
+    env: str,
+    steps: int,
+    output: PathLike | None = None,
+    *,
+    policy: PathLike = "random",
+    seed: int = 0,
+) -> pd.DataFrame | None:
+    """Log a policy's decisions in a Gymnasium environment, with their true propensities.
+
+    Args:
+        env: A Gymnasium id, or `MODULE:ID` to import a module that registers it first.
+        steps: How many decisions to log.
+        output: A `.parquet`, `.jsonl` or `.csv` file to write. The last two may be compressed.
+        policy: The behavior policy: `"random"` for uniform, or the path of a bundle or a run.
+        seed: Seeds the environment and the policy.
+
+    Returns:
+        The logs as a DataFrame, a row for each decision, or None if they went to `output`.
+
+    Example:
+        >>> logs = rl.collect("reagent_lite/Notification-v0", 20_000)
+        >>> rl.inspect(logs).verdict
+        'sequential'
+    """
     check_counts(seed, steps=steps)
+    if output is None:
+        return to_table(_play_chunks(env, steps, policy, seed)).to_pandas()
+    with claim(output):
+        write_logs(_play_chunks(env, steps, policy, seed), output)
+    _log.info(f"Logged {steps:,} steps of {env} in {output}.")
+    return None
+
+
+def _play_chunks(env: str, steps: int, policy: PathLike, seed: int) -> Iterator[Rows]:
+    """The logs, in chunks of whole episodes."""
     with make_env(env) as sample:
         adapter = Adapter(sample)
     actor: Actor
@@ -27,52 +73,18 @@ def collect(
         actor, version, copies = RandomActor(adapter, seed), None, 1
     else:
         bundle = Bundle(policy)
-        actor = BundleActor(bundle, adapter, seed, greedy=False)
-        version, copies = bundle.manifest.model_version, min(steps // _STEPS_A_COPY + 1, 64)
-    # Files from different runs can then be read together without their episodes colliding.
+        actor = bundle_actor(bundle, adapter, seed, greedy=False)
+        version = bundle.manifest.model_version
+        copies = min(steps // _STEPS_PER_COPY + 1, _MAX_COPIES)
+    # Episode ids start with this, so that the logs of different runs can be read together.
     run = hashlib.sha256(f"{adapter.name} {version} {seed} {steps}".encode()).hexdigest()[:8]
-    episodes = play(env, adapter, actor, copies=copies, seed=seed, steps=steps)
-    write_logs(_chunks(episodes, run, version, steps), output)
-    note(f"Logged {steps:,} steps of {adapter.name} in {output}.")
-
-
-def _chunks(
-    episodes: Iterable[Episode], run: str, version: str | None, steps: int
-) -> Iterator[Rows]:
     rows: Rows = []
     with progress_bar() as progress:
         task = progress.add_task("Collecting", total=steps)
-        for episode in episodes:
+        for episode in play(env, adapter, actor, copies=copies, seed=seed, steps=steps):
             if len(rows) >= _CHUNK_ROWS:
                 yield rows
                 rows = []
-            rows += _rows(episode, f"{run}-{episode.number}", version)
+            rows += log_rows(episode, f"{run}-{episode.number}", version)
             progress.advance(task, len(episode.steps))
         yield rows
-
-
-def _rows(episode: Episode, mdp_id: str, version: str | None) -> Rows:
-    rows: Rows = [
-        {
-            "mdp_id": mdp_id,
-            "sequence_number": number,
-            "state_features": step.state,
-            "action": step.decision.action,
-            "action_probability": step.decision.probability,
-            "possible_actions": step.offer,
-            "action_index": step.decision.index,
-            "action_probabilities": step.decision.probabilities,
-            "reward": step.reward,
-            "metrics": step.metrics,
-            "terminal": False,
-            "next_state_features": None,
-            "possible_next_actions": None,
-            "model_version": version,
-        }
-        for number, step in enumerate(episode.steps)
-    ]
-    if episode.terminal:
-        rows[-1]["terminal"] = True
-    else:
-        rows[-1] |= {"next_state_features": episode.state, "possible_next_actions": episode.offer}
-    return rows

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from reagent_lite.data.actions import Discrete
 from reagent_lite.envs.actors import RandomActor
 from reagent_lite.envs.adapter import Adapter
 from reagent_lite.envs.spaces import MISSING, Amount, Named
@@ -35,8 +36,9 @@ def test_observations_become_named_features(space, observation, features):
     assert adapter_of(space).state_features(observation) == features
 
 
-def test_discrete_actions_keep_their_numbers_and_honour_a_mask():
+def test_discrete_actions_keep_their_numbers_and_honor_a_mask():
     adapter = adapter_of(action_space=spaces.Discrete(3, start=-1))
+    assert adapter.action_space == Discrete(["-1", "0", "1"])
     assert adapter.possible_actions({}) == ["-1", "0", "1"]
     assert adapter.possible_actions({"action_mask": np.array([1, 0, 1])}) == ["-1", "1"]
     assert adapter.env_action("1", 1) == 1

@@ -32,12 +32,13 @@ def test_no_fixed_or_greedy_policy_comes_near_the_optimum():
     assert notification.optimum(gamma=0) == pytest.approx(notification.fixed_value(1, gamma=0))
 
 
+@pytest.mark.slow
 def test_dynamic_programming_agrees_with_the_simulator(tmp_path):
     inputs = schema(["relevance", "fatigue"], actions=["drop", "send"])
     choosy = linear_bundle(tmp_path / "a", inputs, [[0, 1], [0, -0.3]], [0, -0.35], epsilon=0.05)
     exact = notification.bundle_value(choosy)
-    played = rollout(choosy, NOTIFICATION, 4000).discounted
-    assert exact == pytest.approx(played.value, abs=played.high - played.low)
+    # A return has a standard deviation of about 4, so the mean of 4,000 has one of 0.065.
+    assert rollout(choosy, NOTIFICATION, 4000).discounted.value == pytest.approx(exact, abs=0.2)
     assert 0.9 * notification.optimum() < exact < notification.optimum()
     uniform = linear_bundle(tmp_path / "b", inputs, np.zeros((2, 2)), epsilon=1.0)
     assert notification.bundle_value(uniform) == pytest.approx(notification.fixed_value(0.5))
@@ -65,5 +66,5 @@ def test_a_join_return_is_the_log_of_the_plans_cost():
 def test_joining_for_the_smallest_result_beats_chance(tmp_path):
     inputs = schema(["tables"], "parametric", action_features=["log_rows_result"])
     smallest = linear_bundle(tmp_path, inputs, [[0]], [-1], epsilon=1.0)
-    chance = rollout(smallest, JOIN_ORDER, 200).undiscounted
-    assert rollout(smallest, JOIN_ORDER, 200, greedy=True).undiscounted.low > chance.high + 1
+    uniform = rollout(smallest, JOIN_ORDER, 200).mean_return
+    assert rollout(smallest, JOIN_ORDER, 200, greedy=True).mean_return > uniform + 2

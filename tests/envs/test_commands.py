@@ -1,8 +1,10 @@
 import json
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.schema import Feature
@@ -41,6 +43,14 @@ def test_every_format_holds_the_same_transitions(tmp_path, env, kind):
     assert table[table.truncated].next_state_features.notna().all()
     for table in tables[1:]:
         pd.testing.assert_frame_equal(table, tables[0], check_like=True)
+
+
+@pytest.mark.parametrize("env", ["reagent_lite/Notification-v0", "reagent_lite/JoinOrder-v0"])
+def test_without_an_output_the_logs_are_returned_and_the_timeline_takes_them(tmp_path, env):
+    logs = collect(env, 200, seed=1)
+    pd.testing.assert_frame_equal(logs, collected(tmp_path, env, 200, seed=1))
+    with open_transitions(logs) as transitions:
+        assert transitions.manifest.counts.transitions == 200
 
 
 def test_a_time_out_and_the_unfinished_episode_are_not_terminal(tmp_path):
@@ -104,6 +114,30 @@ def test_rollout_explores_as_served_unless_greedy(tmp_path):
     assert greedy.discounted.value == pytest.approx((1 - 0.99**500) / 0.01)
 
 
+class Scripted(gymnasium.Env):
+    """Episodes of one step, which pay whatever `rewards` returns next."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, rewards):
+        self._rewards = rewards
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, self._rewards(), True, False, {}
+
+
+def test_rollout_gives_students_interval_and_takes_a_bundle_with_no_features(tmp_path):
+    rewards = [1.0, 2.0, 6.0]
+    gymnasium.register("tests/Scripted-v0", lambda: Scripted(rewards.pop))
+    bundle = linear_bundle(tmp_path, schema([], actions="01"), np.zeros((0, 2)))
+    result = rollout(bundle, "tests/Scripted-v0", 3).undiscounted
+    expected = stats.ttest_1samp([1, 2, 6], 0).confidence_interval()
+    assert (result.value, result.low, result.high) == pytest.approx((3, *expected))
+
+
 @pytest.mark.parametrize(("names", "low"), [("01", 0), ("45", 1)])
 def test_horizons_parametric_cartpole_has_a_flag_for_each_action(tmp_path, names, low):
     flags = [Feature(name=name, low=low, high=1) for name in names]
@@ -142,6 +176,7 @@ def test_other_actions_or_an_unknown_format_are_refused(tmp_path):
         collect("CartPole-v1", 10, tmp_path / "logs.xlsx")
 
 
+@pytest.mark.slow
 def test_the_commands(cli, tmp_path):
     bundle = balancer(tmp_path / "b", epsilon=0.9)
     done = cli("rollout", bundle, "--env", "CartPole-v1", "--episodes", 1, "--greedy")

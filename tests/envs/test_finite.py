@@ -72,9 +72,11 @@ def test_uncorrected_three_step_returns_turn_away_from_the_cliff_walks_prize():
         q_values = mdp.rewards + onward @ q_values.max(axis=1)
         for _ in range(2):
             q_values = mdp.rewards + onward @ q_values.mean(axis=1)
-    logger, optimum = mdp.value(mdp.uniform_policy(), gamma), mdp.optimum(gamma)
+    behavior, optimum = mdp.value(mdp.uniform_policy(), gamma), mdp.optimum(gamma)
     assert optimum == pytest.approx(np.mean(10 * gamma ** np.arange(8)))
-    assert mdp.value(np.eye(4)[q_values.argmax(axis=1)], gamma) - logger < 0.5 * (optimum - logger)
+    assert mdp.value(np.eye(4)[q_values.argmax(axis=1)], gamma) - behavior < 0.5 * (
+        optimum - behavior
+    )
 
 
 def test_a_bundles_probabilities_in_each_state(tmp_path):
