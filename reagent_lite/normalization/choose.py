@@ -1,7 +1,7 @@
 """Choosing the kind of transform that suits a feature, and fitting it.
 
-Shapes are judged on a fixed number of quantiles, so that neither the number of rows nor a stray
-value changes the choice.
+A distribution's shape is judged on a fixed number of its quantiles, so that neither the number of
+rows nor one outlier changes the choice. docs/normalization.md lists the rules.
 """
 
 from collections.abc import Sequence
@@ -17,58 +17,68 @@ from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Kind, Transform
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 
-Role = Literal["whole_state", "only_code", "one_of_many"]
-"""How likely it is, by the features beside it, that a whole number is the name of a state."""
+Context = Literal["tabular", "one_integer", "general"]
+"""What the features are as a whole, which says how likely an integer one is to be categorical:
+at most three, all discrete; others too, but only one of integers; or anything else."""
 
-_LEVELS = (np.arange(1000) + 0.5) / 1000
-_KNOT_LEVELS = special.ndtr(np.linspace(-3, 3, 19))  # evenly spaced on a bell curve
-_BY_HAND = "set in the settings"
+Fields = dict[str, Any]
+"""Some of the fields of a `Transform`."""
+
+_QUANTILE_LEVELS = (np.arange(1000) + 0.5) / 1000
+_KNOT_LEVELS = special.ndtr(np.linspace(-3, 3, 19))  # evenly spaced normal scores
+_OVERRIDDEN = "set in the settings"
 
 
-def role_among(summaries: Sequence[Summary]) -> Role:
+def context_of(summaries: Sequence[Summary]) -> Context:
     varying = [summary for summary in summaries if summary.varies]
-    if len(varying) <= 3 and all(summary.is_text or summary.is_whole for summary in varying):
-        return "whole_state"
-    codes = [s for s in varying if not s.is_text and s.is_whole and s.high - s.low > 1]
-    return "only_code" if len(codes) == 1 else "one_of_many"
+    if len(varying) <= 3 and all(each.is_text or each.is_integer for each in varying):
+        return "tabular"
+    integers = [s for s in varying if not s.is_text and s.is_integer and s.high - s.low > 1]
+    return "one_integer" if len(integers) == 1 else "general"
 
 
-def choose(
-    summary: Summary, role: Role, override: Override, settings: NormalizationSettings
+def choose_transform(
+    summary: Summary, context: Context, override: Override, settings: NormalizationSettings
 ) -> tuple[Feature, Transform]:
+    """A feature's entry in the schema, and its fitted transform."""
     if summary.is_text:
-        feature, fitted = _text(summary, override, settings.max_categories)
-    elif summary.low > summary.high:
-        feature, fitted = Feature(name=summary.name), {"kind": "constant", "why": "has no values"}
+        feature, fields = _choose_for_text(summary, override, settings.max_categories)
+    elif not summary.has_numbers:
+        feature, fields = Feature(name=summary.name), {"kind": "constant", "why": "has no values"}
     else:
         feature = Feature(name=summary.name, low=summary.low, high=summary.high)
-        fitted = _number(summary, role, override, settings.max_categories)
+        fields = _choose_for_numbers(summary, context, override, settings.max_categories)
     flag_missing = 0 < summary.missing < 1
     if override.kind == "dropped":
-        fitted, flag_missing = {"kind": "dropped", "why": _BY_HAND}, False
-    elif fitted["kind"] in ("constant", "dropped"):
-        fitted["why"] += "; only its presence is used" if flag_missing else ", so it is not used"
+        fields, flag_missing = {"kind": "dropped", "why": _OVERRIDDEN}, False
+    elif fields["kind"] in ("constant", "dropped"):
+        fields["why"] += "; only its presence is used" if flag_missing else ", so it is not used"
     return feature, Transform(
         name=summary.name,
         missing=summary.missing,
         flag_missing=flag_missing,
         clip=settings.clip,
-        **fitted,
+        **fields,
     )
 
 
-def _text(summary: Summary, override: Override, most: int) -> tuple[Feature, dict[str, Any]]:
-    if override.kind not in (None, "enum", "dropped") or {override.low, override.high} != {None}:
+def _choose_for_text(
+    summary: Summary, override: Override, max_categories: int
+) -> tuple[Feature, Fields]:
+    is_clipped = override.low is not None or override.high is not None
+    if override.kind not in (None, "enum", "dropped") or is_clipped:
         raise InputError(
             f"The feature {summary.name!r} is text, so its override can only be the kind `enum` "
             "or `dropped`. To read it as a number, set its type in logs.feature_types."
         )
     counts, total = summary.texts, summary.texts.total()
     kept = sorted(counts, key=lambda text: (-counts[text], text))
-    if override.kind is None and (len(kept) > most or len(kept) > max(total / 2, 20)):
-        # Too rare to learn from. Together they teach the network what an unseen value means.
-        kept = [text for text in kept if counts[text] >= max(2, total / max(4 * most, 2000))]
-    kept = sorted(kept[:most])
+    high_cardinality = len(kept) > max_categories or len(kept) > max(total / 2, 20)
+    if high_cardinality and override.kind is None:
+        # Rare values go to the out-of-vocabulary input, which also gives that input training data.
+        min_count = max(2, total / max(4 * max_categories, 2000))
+        kept = [text for text in kept if counts[text] >= min_count]
+    kept = sorted(kept[:max_categories])
     feature = Feature(name=summary.name, categories=kept)
     if not summary.varies:
         return feature, {"kind": "constant", "why": "never changes" if kept else "has no values"}
@@ -80,27 +90,30 @@ def _text(summary: Summary, override: Override, most: int) -> tuple[Feature, dic
     return feature, {"kind": "category", "why": why, "values": list(range(len(kept) + 1))}
 
 
-def _number(summary: Summary, role: Role, override: Override, most: int) -> dict[str, Any]:
+def _choose_for_numbers(
+    summary: Summary, context: Context, override: Override, max_categories: int
+) -> Fields:
     values = np.clip(summary.values, override.low, override.high)
     if not len(values) or values[0] == values[-1]:
         return {"kind": "constant", "why": "never changes"}
     distinct, counts = np.unique(values, return_counts=True)
-    sketch = _quantiles(values, _LEVELS)
-    if sketch[0] == sketch[-1]:
-        sketch[[0, -1]] = distinct[[0, -1]]
+    quantiles = _quantiles(values, _QUANTILE_LEVELS)
+    if quantiles[0] == quantiles[-1]:  # all but a few rows have one value
+        quantiles[[0, -1]] = distinct[[0, -1]]
 
-    def fit(kind: Kind, why: str) -> tuple[dict[str, Any], bool]:
-        fitted, curved = _CURVES.get(kind, _line)(sketch, distinct)
+    def fit(kind: Kind, why: str) -> tuple[Fields, Floats]:
+        """The transform's fields, and its output at the quantiles."""
+        fields, transformed = _fit_curve(kind, quantiles, distinct)
         if kind == "enum":
-            fitted["values"] = np.sort(distinct[np.argsort(-counts, kind="stable")[:most]]).tolist()
-        if kind == "binary":
-            curved = distinct[[0, -1]]
-        for end, bound in (("low", override.low), ("high", override.high)):
-            if bound is not None:
-                fitted[end] = (max if end == "low" else min)(bound, fitted.get(end, bound))
-        center, scale = _center_and_scale(curved)
-        fitted |= {"kind": kind, "why": why, "center": center, "scale": scale}
-        return fitted, _is_tame((curved - center) / scale)
+            most_frequent = np.argsort(-counts, kind="stable")[:max_categories]
+            fields["values"] = np.sort(distinct[most_frequent]).tolist()
+        if override.low is not None:
+            fields["low"] = max(override.low, fields.get("low", -np.inf))
+        if override.high is not None:
+            fields["high"] = min(override.high, fields.get("high", np.inf))
+        center, scale = _mean_and_std(transformed)
+        fields |= {"kind": kind, "why": why, "center": center, "scale": scale}
+        return fields, (transformed - center) / scale
 
     in_unit_range = distinct[0] >= 0 and distinct[-1] <= 1
     if override.kind == "probability" and not in_unit_range:
@@ -109,119 +122,126 @@ def _number(summary: Summary, role: Role, override: Override, most: int) -> dict
             "cannot have the kind `probability`. Choose another, or clip it with low and high."
         )
     if override.kind:
-        return fit(override.kind, _BY_HAND)[0]
+        return fit(override.kind, _OVERRIDDEN)[0]
     if len(distinct) == 2:
         return fit("binary", "two values")[0]
-    may_be_code = summary.is_whole and len(distinct) <= most
-    if may_be_code and (why := _why_a_code(distinct, counts, len(values) / summary.runs, role)):
-        return fit("enum", f"{len(distinct)} whole numbers{why}: flags, and the order")[0]
-    tries: list[tuple[Kind, str]] = [("continuous", "evenly spread: standardized")]
+    if summary.is_integer and len(distinct) <= max_categories:
+        why = _why_categorical(distinct, counts, len(values) / summary.runs, context)
+        if why is not None:
+            return fit("enum", f"{why}: flags, and the order")[0]
+    options: list[tuple[Kind, str]] = [("continuous", "evenly spread: standardized")]
     if in_unit_range:
-        tries.append(("probability", "within [0, 1] and crowded at an end: logit"))
-    tries.append(("boxcox", "a long right tail: a power transform"))
-    for kind, reason in tries:
-        fitted, tame = fit(kind, reason)
-        if tame:
-            return fitted
+        options.append(("probability", "within [0, 1] and crowded at an end: logit"))
+    options.append(("boxcox", "a long right tail: a power transform"))
+    for kind, why in options:
+        fields, standardized = fit(kind, why)
+        if _has_light_tails(standardized):
+            return fields
     return fit("quantile", "spikes or long tails that no power evens out: by rank")[0]
 
 
-def _why_a_code(distinct: Floats, counts: Ints, repeats: float, role: Role) -> str | None:
-    """Why these whole numbers may be names rather than amounts, if they may.
+def _why_categorical(
+    distinct: Floats, counts: Ints, run_length: float, context: Context
+) -> str | None:
+    """Why these integers may be category codes rather than amounts, or None if they are amounts.
 
-    `repeats` is how many of the counted rows it takes to make one independent draw.
+    `run_length` is the mean number of sampled rows in a run of equal values. A value that is
+    fixed for an episode is one independent draw, however many rows repeat it.
     """
     span = distinct[-1] - distinct[0]
-    far_out = counts[distinct > distinct[0] + span / 2].sum() / counts.sum()
-    straggles = len(distinct) > 32 and len(distinct) < 0.7 * span and far_out < 0.02
-    if straggles or counts.mean() < 4:
+    upper_half = counts[distinct > distinct[0] + span / 2].sum() / counts.sum()
+    has_sparse_tail = 32 < len(distinct) < 0.7 * span and upper_half < 0.02
+    if has_sparse_tail or counts.mean() < 4:
         return None
-    if role == "whole_state":
-        return " that make up the state"
+    integers = f"{len(distinct)} whole numbers"
+    if context == "tabular":
+        return f"{integers} that make up the state"
     if len(counts) <= 6:
-        return " only"
-    # An amount's frequencies rise to one peak and thin out after it. Those of a code jump about.
-    peak = int(counts.argmax())
-    hill = np.concatenate(
-        [
-            optimize.isotonic_regression(counts[: peak + 1]).x[:-1],
-            optimize.isotonic_regression(counts[peak:], increasing=False).x,
-        ]
-    )
-    clump = max(2 * repeats - 1, 1)  # the rows of the draw that a row belongs to, on average
-    by_chance = np.sqrt(hill * clump).sum()
-    if np.abs(counts - hill).sum() > 0.15 * counts.sum() + by_chance:
-        return ", uneven like codes"
-    thins_out = hill[-1] < max(0.2 * counts.mean(), 3 * clump)
-    if not thins_out and (role == "only_code" or len(counts) <= 32):
-        return ", tailless like codes"
+        return f"{integers} only"
+    # The histogram of an amount is unimodal, with a thin tail. That of codes has no such shape.
+    mode = int(counts.argmax())
+    rising = optimize.isotonic_regression(counts[: mode + 1]).x
+    falling = optimize.isotonic_regression(counts[mode:], increasing=False).x
+    unimodal = np.concatenate([rising[:-1], falling])
+    design_effect = max(2 * run_length - 1, 1)  # how much geometric runs inflate a count's variance
+    sampling_error = np.sqrt(unimodal * design_effect).sum()
+    if np.abs(counts - unimodal).sum() > 0.15 * counts.sum() + sampling_error:
+        return f"{integers}, uneven like codes"
+    has_thin_tail = unimodal[-1] < max(0.2 * counts.mean(), 3 * design_effect)
+    if not has_thin_tail and (context == "one_integer" or len(counts) <= 32):
+        return f"{integers}, tailless like codes"
     return None
 
 
 def _quantiles(ordered: Floats, levels: Floats) -> Floats:
-    """Values that occur, and so the same however many times the rows are repeated."""
+    """Quantiles without interpolation, so that repeating the rows does not change them."""
     return ordered[(levels * len(ordered)).astype(np.int64)]
 
 
-def _center_and_scale(values: Floats) -> tuple[float, float]:
-    span = values[-1] - values[0]
+def _mean_and_std(ordered: Floats) -> tuple[float, float]:
+    span = ordered[-1] - ordered[0]
     if not span > 0:
-        return float(values[0]), 1.0
-    unit = (values - values[0]) / span  # safe for timestamps, and for scales whose squares vanish
-    return float(values[0] + unit.mean() * span), float(unit.std() * span) or float(span)
+        return float(ordered[0]), 1.0
+    # On [0, 1], timestamps keep their precision and the squares of tiny values do not underflow.
+    unit = (ordered - ordered[0]) / span
+    return float(ordered[0] + unit.mean() * span), float(unit.std() * span) or float(span)
 
 
-def _is_tame(standard: Floats) -> bool:
-    """Whether sorted, standardized values leave their bulk room: no tail is long and heavy."""
-    low, lower, upper, high = _quantiles(standard, np.array([0.05, 0.25, 0.75, 0.95]))
-    short_tails = np.abs(standard).max() < 5 and upper - lower > 0.25
-    balanced = abs((standard**3).mean()) < 1.75 and high - low > 1.8
-    return bool(short_tails or balanced)
+def _has_light_tails(standardized: Floats) -> bool:
+    """Whether sorted z-scores spread the bulk of the rows, rather than a tail squeezing it."""
+    p5, p25, p75, p95 = _quantiles(standardized, np.array([0.05, 0.25, 0.75, 0.95]))
+    short_tails = np.abs(standardized).max() < 5 and p75 - p25 > 0.25
+    little_skew = abs((standardized**3).mean()) < 1.75 and p95 - p5 > 1.8
+    return bool(short_tails or little_skew)
 
 
-# Each takes the sketch and the distinct values, and gives its parameters and the curved sketch.
+def _fit_curve(kind: Kind, quantiles: Floats, distinct: Floats) -> tuple[Fields, Floats]:
+    """The parameters of a kind's curve, and the transformed values by which to standardize it."""
+    match kind:
+        case "binary":
+            return {"low": distinct[0], "high": distinct[-1]}, distinct[[0, -1]]
+        case "probability":
+            return _fit_logit(quantiles, distinct)
+        case "boxcox":
+            return _fit_boxcox(quantiles)
+        case "quantile":
+            return _fit_knots(quantiles, distinct)
+        case _:
+            return {}, quantiles
 
 
-def _line(sketch: Floats, distinct: Floats) -> tuple[dict[str, Any], Floats]:
-    return {}, sketch
-
-
-def _binary(sketch: Floats, distinct: Floats) -> tuple[dict[str, Any], Floats]:
-    return {"low": distinct[0], "high": distinct[-1]}, sketch
-
-
-def _logit(sketch: Floats, distinct: Floats) -> tuple[dict[str, Any], Floats]:
-    # Exact zeros and ones land just beyond the most extreme value between them.
+def _fit_logit(quantiles: Floats, distinct: Floats) -> tuple[Fields, Floats]:
+    # Exact zeros and ones are clipped to just beyond the most extreme value between them.
     inner = distinct[(distinct > 0) & (distinct < 1)]
     low = max(inner.min(initial=0.1) / 2, 1e-300)
     high = min((1 + inner.max(initial=0.9)) / 2, 1 - 1e-15)
-    return {"low": low, "high": high}, special.logit(sketch.clip(low, high))
+    return {"low": low, "high": high}, special.logit(quantiles.clip(low, high))
 
 
-def _boxcox(sketch: Floats, distinct: Floats) -> tuple[dict[str, Any], Floats]:
-    low = sketch[0]
-    above = sketch[sketch > low] - low
+def _fit_boxcox(quantiles: Floats) -> tuple[Fields, Floats]:
+    low = quantiles[0]
+    above = quantiles[quantiles > low] - low
     shift = max(above[len(above) // 10], above[-1] * 1e-100)
-    shifted = 1 + (sketch - low) / shift
+    shifted = 1 + (quantiles - low) / shift
     log_mean = np.log(shifted).mean()
 
-    def cost(power: float) -> float:
-        """Minus the profile log-likelihood of Box and Cox (1964), a row."""
+    def negative_log_likelihood(power: float) -> float:
+        """The profile likelihood of Box and Cox (1964), per row."""
         return float(np.log(special.boxcox(shifted, power).std()) - power * log_mean)
 
-    # A negative power would flatten the tail, so that many and very many look the same.
-    power = optimize.minimize_scalar(cost, bounds=(0.01, 1), options={"xatol": 0.005}).x
+    # A negative power would flatten the tail, so that large and very large values look the same.
+    power = optimize.minimize_scalar(
+        negative_log_likelihood, bounds=(0.01, 1), options={"xatol": 0.005}
+    ).x
     return {"low": low, "shift": shift, "power": power}, special.boxcox(shifted, power)
 
 
-def _ranks(sketch: Floats, distinct: Floats) -> tuple[dict[str, Any], Floats]:
-    knots = np.unique(_quantiles(sketch, _KNOT_LEVELS))
-    if spare := len(_KNOT_LEVELS) - len(knots):
-        # A spike took several knots. Spend them on the other values, out to the ends.
-        places = np.linspace(0, len(distinct) - 1, spare + 1).astype(np.int64)
-        knots = np.union1d(knots, distinct[places])
-    fitted = {"low": knots[0], "high": knots[-1], "knots": knots.tolist()}
-    return fitted, np.interp(sketch, knots, np.arange(len(knots)))
-
-
-_CURVES = {"binary": _binary, "probability": _logit, "boxcox": _boxcox, "quantile": _ranks}
+def _fit_knots(quantiles: Floats, distinct: Floats) -> tuple[Fields, Floats]:
+    knots = np.unique(_quantiles(quantiles, _KNOT_LEVELS))
+    unused = len(_KNOT_LEVELS) - len(knots)
+    if unused:
+        # Several knots fell on one frequent value. Spread them over the distinct values instead.
+        indices = np.linspace(0, len(distinct) - 1, unused + 1).astype(np.int64)
+        knots = np.union1d(knots, distinct[indices])
+    fields = {"low": knots[0], "high": knots[-1], "knots": knots.tolist()}
+    return fields, np.interp(quantiles, knots, np.arange(len(knots)))

@@ -1,4 +1,4 @@
-"""The first layer of every network: the transforms, applied to raw features."""
+"""The first layer of every network: the fitted transforms, applied to raw features."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +8,23 @@ from torch import Tensor, nn
 
 from reagent_lite.normalization.transforms import Transform
 
-_CURVED = ("probability", "boxcox", "quantile")
-_VALUES_AT_ONCE = 1_000_000
+_NONLINEAR = ("probability", "boxcox", "quantile")
+_VALUES_PER_CHUNK = 1_000_000
 
 
 class Normalizer(nn.Module):
-    """Encoded raw features [B, F] in float64 to [B, width] in float32, finite and bounded.
+    """Maps encoded raw features, [B, F] in float64, to [B, width] in float32, finite and bounded.
 
-    The outputs are the numbers, grouped by curve, then the flags of values, then those of missing
-    values; `sources` gives the feature behind each. Every step works on all the features of a
-    kind at once, and is left out when there are none, so that the exported graph stays small.
+    The outputs are, in order: the standardized numbers, grouped by their curve; the one-hot
+    columns; and the missing-value indicators. If there are none, as when F is 0, the output is one
+    column of zeros, so that the next layer always has an input.
+
+    Each step handles all the features of a kind at once, and is skipped when there are none. The
+    exported graph therefore has the same few nodes however many features there are.
+
+    Attributes:
+        width: The number of outputs, at least 1.
+        sources: For each output, the index of the feature that it comes from.
     """
 
     number_columns: Tensor
@@ -35,49 +42,51 @@ class Normalizer(nn.Module):
 
     def __init__(self, transforms: Sequence[Transform]) -> None:
         super().__init__()
-        groups: dict[str, list[int]] = {curve: [] for curve in ("line", *_CURVED)}
+        by_curve: dict[str, list[int]] = {curve: [] for curve in ("linear", *_NONLINEAR)}
         for column, each in enumerate(transforms):
             if each.has_number:
-                groups[each.kind if each.kind in _CURVED else "line"].append(column)
-        self._sizes = {curve: len(group) for curve, group in groups.items() if group}
-        numbers = [column for group in groups.values() for column in group]
-        valued = [column for column, each in enumerate(transforms) for _ in each.values]
+                by_curve[each.kind if each.kind in _NONLINEAR else "linear"].append(column)
+        self._curve_sizes = {curve: len(columns) for curve, columns in by_curve.items() if columns}
+        numbers = [column for columns in by_curve.values() for column in columns]
+        one_hot = [column for column, each in enumerate(transforms) for _ in each.values]
         missing = [column for column, each in enumerate(transforms) if each.flag_missing]
-        self.sources = numbers + valued + missing
+        self.sources = numbers + one_hot + missing
         self.width = max(len(self.sources), 1)
-        self._all_in_order = numbers == list(range(len(transforms)))
-        self._keep(torch.int64, number_columns=numbers, value_columns=valued)
-        self._keep(torch.int64, missing_columns=missing)
-
-        ordered = [transforms[column] for column in numbers]
-        powers = [transforms[column] for column in groups["boxcox"]]
-        ranked = [
-            torch.tensor(transforms[c].knots, dtype=torch.float64) for c in groups["quantile"]
-        ]
-        self._clip = max((each.clip for each in ordered), default=0.0)
-        self._bounded = any(each.low is not None or each.high is not None for each in ordered)
-        self._keep(
-            torch.float64,
-            flagged_values=[value for each in transforms for value in each.values],
-            low=[-torch.inf if each.low is None else each.low for each in ordered],
-            high=[torch.inf if each.high is None else each.high for each in ordered],
-            center=[_standardization(each)[0] for each in ordered],
-            scale=[_standardization(each)[1] for each in ordered],
-            origin=[(each.low or 0.0) - each.shift for each in powers],
-            power=[each.power for each in powers],
-            # No value passes the padding's knots, so they add nothing to its place.
-            knots=_padded([knots[:-1] for knots in ranked], torch.inf),
-            gaps=_padded([knots.diff() for knots in ranked], 1.0),
+        self._needs_gather = numbers != list(range(len(transforms)))
+        self._register(
+            torch.int64, number_columns=numbers, value_columns=one_hot, missing_columns=missing
         )
 
-    def _keep(self, dtype: torch.dtype, **buffers: Any) -> None:
-        # Not in the state dict: the stored normalization is the one source of these.
+        numeric = [transforms[column] for column in numbers]
+        boxcox = [transforms[column] for column in by_curve["boxcox"]]
+        knots = [
+            torch.tensor(transforms[column].knots, dtype=torch.float64)
+            for column in by_curve["quantile"]
+        ]
+        self._clip = max((each.clip for each in numeric), default=0.0)
+        self._has_bounds = any(each.low is not None or each.high is not None for each in numeric)
+        self._register(
+            torch.float64,
+            flagged_values=[value for each in transforms for value in each.values],
+            low=[-torch.inf if each.low is None else each.low for each in numeric],
+            high=[torch.inf if each.high is None else each.high for each in numeric],
+            center=[_center_and_scale(each)[0] for each in numeric],
+            scale=[_center_and_scale(each)[1] for each in numeric],
+            origin=[(each.low or 0.0) - each.shift for each in boxcox],
+            power=[each.power for each in boxcox],
+            # No value exceeds an infinite knot, so the padding adds nothing to a rank.
+            knots=_pad([each[:-1] for each in knots], torch.inf),
+            gaps=_pad([each.diff() for each in knots], 1.0),
+        )
+
+    def _register(self, dtype: torch.dtype, **buffers: Any) -> None:
+        # They stay out of checkpoints: the stored normalization is their only source.
         for name, values in buffers.items():
             self.register_buffer(name, torch.as_tensor(values, dtype=dtype), persistent=False)
 
     def forward(self, raw: Tensor) -> Tensor:
-        # A whole data set goes through in pieces: its float64 copies would be many times its size.
-        rows = max(_VALUES_AT_ONCE // (self.width + self.knots.numel()), 256)
+        # A whole data set goes through in chunks, to bound the float64 intermediates.
+        rows = max(_VALUES_PER_CHUNK // (self.width + self.knots.numel()), 256)
         if torch.compiler.is_exporting() or len(raw) <= rows:
             return self._normalize(raw)
         normalized = raw.new_empty((len(raw), self.width), dtype=torch.float32)
@@ -86,49 +95,56 @@ class Normalizer(nn.Module):
         return normalized
 
     def _normalize(self, raw: Tensor) -> Tensor:
-        parts, flags = [], []
-        if self._sizes:
-            numbers = raw if self._all_in_order else raw.index_select(1, self.number_columns)
-            parts.append(self._numbers(numbers))
+        if not self.sources:
+            return raw.new_zeros((raw.shape[0], 1), dtype=torch.float32)
+        outputs, indicators = [], []
+        if self._curve_sizes:
+            numbers = raw.index_select(1, self.number_columns) if self._needs_gather else raw
+            outputs.append(self._standardize(numbers))
         if len(self.value_columns):
-            flags.append(raw.index_select(1, self.value_columns) == self.flagged_values)
+            indicators.append(raw.index_select(1, self.value_columns) == self.flagged_values)
         if len(self.missing_columns):
-            flags.append(raw.index_select(1, self.missing_columns).isnan())
-        if flags:
-            parts.append(_joined(flags).float())
-        return _joined(parts) if parts else raw.new_zeros((raw.shape[0], 1), dtype=torch.float32)
+            indicators.append(raw.index_select(1, self.missing_columns).isnan())
+        if indicators:
+            outputs.append(_concatenate(indicators).float())
+        return _concatenate(outputs)
 
-    def _numbers(self, raw: Tensor) -> Tensor:
-        values = raw.maximum(self.low).minimum(self.high) if self._bounded else raw
-        sizes = list(self._sizes.values())
-        pieces = values.split(sizes, dim=1) if len(sizes) > 1 else (values,)
-        curved = [self._curve(*pair) for pair in zip(self._sizes, pieces, strict=True)]
-        standard = ((_joined(curved) - self.center) / self.scale).float()
-        return torch.where(raw.isnan(), 0.0, standard.clamp(-self._clip, self._clip))
+    def _standardize(self, raw: Tensor) -> Tensor:
+        values = raw.maximum(self.low).minimum(self.high) if self._has_bounds else raw
+        sizes = list(self._curve_sizes.values())
+        groups = values.split(sizes, dim=1) if len(sizes) > 1 else (values,)
+        transformed = [
+            self._apply_curve(curve, group)
+            for curve, group in zip(self._curve_sizes, groups, strict=True)
+        ]
+        z_scores = ((_concatenate(transformed) - self.center) / self.scale).float()
+        return torch.where(raw.isnan(), 0.0, z_scores.clamp(-self._clip, self._clip))
 
-    def _curve(self, curve: str, values: Tensor) -> Tensor:
+    def _apply_curve(self, curve: str, values: Tensor) -> Tensor:
         if curve == "probability":
             return (values / (1 - values)).log()
         if curve == "boxcox":
             return (values - self.origin) ** self.power
         if curve == "quantile":
+            # Linear interpolation of the rank: each interval between knots adds from 0 to 1.
             return ((values.unsqueeze(2) - self.knots) / self.gaps).clamp(0.0, 1.0).sum(dim=2)
         return values
 
 
-def _standardization(transform: Transform) -> tuple[float, float]:
-    """The center and scale, into which the linear parts of a Box-Cox curve are folded."""
+def _center_and_scale(transform: Transform) -> tuple[float, float]:
+    """The standardization. Box-Cox's affine steps are folded into it, which leaves one power."""
     if transform.kind != "boxcox":
         return transform.center, transform.scale
     unit = transform.shift**transform.power
     return unit * (1 + transform.power * transform.center), unit * transform.power * transform.scale
 
 
-def _padded(rows: list[Tensor], fill: float) -> Tensor:
+def _pad(rows: list[Tensor], fill: float) -> Tensor:
     if not rows:
         return torch.empty(0)
     return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    """Side by side. A single part is returned as it is, which saves a node in the graph."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -11,31 +11,32 @@ import pyarrow.compute as pc
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.data.encode import to_numpy
 
-_HUGE = 1e150  # a square must not overflow: anything larger is as good as infinite
+_HUGE = 1e150  # larger values are treated as infinite, so that squares do not overflow
 
 
 @dataclass
 class Summary:
-    """The properties may be read once every block has been added."""
+    """The statistics of one feature. Read the properties only after the last `add`."""
 
     name: str
     is_text: bool
     rows: int = 0
     absent: int = 0
     runs: int = 0
-    """Stretches of equal numbers in consecutive rows, as when one is fixed for an episode."""
+    """How many runs of equal numbers there are in consecutive rows."""
     low: float = np.inf
     high: float = -np.inf
     texts: Counter[str] = field(default_factory=Counter)
     _sampled: list[Floats] = field(default_factory=list)
 
     def add(self, column: Any, sampled: Ints) -> None:
-        """Count an Arrow column, and keep its values at these places."""
+        """Add an Arrow column to the totals, and its rows `sampled` to the sample."""
         self.rows += len(column)
         if self.is_text:
             self.absent += column.null_count
             counted = pc.value_counts(column.take(sampled).drop_null())
-            self.texts.update(dict(zip(*(c.to_pylist() for c in counted.flatten()), strict=True)))
+            texts, counts = counted.flatten()
+            self.texts.update(dict(zip(texts.to_pylist(), counts.to_pylist(), strict=True)))
             return
         values = to_numpy(column)
         usable = np.abs(values) < _HUGE
@@ -48,6 +49,10 @@ class Summary:
     @property
     def missing(self) -> float:
         return self.absent / max(self.rows, 1)
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.low <= self.high
 
     @property
     def varies(self) -> bool:
@@ -64,5 +69,5 @@ class Summary:
         return values
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
         return bool((self.values == np.round(self.values)).all())

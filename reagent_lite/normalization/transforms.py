@@ -23,11 +23,11 @@ Kind = Literal[
 
 
 class Transform(BaseModel):
-    """How one feature becomes inputs of a network: a number, flags, both or neither.
+    """How one feature becomes inputs of a network: a number, 0/1 indicators, both or neither.
 
     The number is `(curve(x) - center) / scale` within `±clip`, for x within [`low`, `high`], and
     0 where x is missing. The curve is the logit for `probability`, Box-Cox of
-    `1 + (x - low) / shift` for `boxcox`, x's place among `knots` for `quantile`, and else x.
+    `1 + (x - low) / shift` for `boxcox`, x's rank among `knots` for `quantile`, and else x.
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -35,12 +35,13 @@ class Transform(BaseModel):
     name: str
     kind: Kind
     why: str
+    """Why this kind was chosen, for the user to read."""
     missing: float = 0.0
     """The share of training rows without a value."""
     flag_missing: bool = False
-    """There is a flag that is 1 where the value is missing."""
+    """Whether there is a missing-value indicator."""
     values: list[float] = []
-    """Each of these encoded values has a flag that is 1 where the feature equals it."""
+    """The encoded values that have a one-hot column."""
     low: float | None = None
     high: float | None = None
     center: float = 0.0
@@ -56,7 +57,8 @@ class Transform(BaseModel):
 
     @property
     def width(self) -> int:
-        return self.has_number + len(self.values) + self.flag_missing
+        """How many inputs of the network the feature becomes."""
+        return int(self.has_number) + len(self.values) + int(self.flag_missing)
 
 
 class Row(NamedTuple):
@@ -82,7 +84,7 @@ class Normalization(BaseModel):
 
     @field_validator("format_version", mode="before")
     @classmethod
-    def _readable(cls, version: Any) -> Any:
+    def _check_version(cls, version: Any) -> Any:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise newer_format("this normalization", version, FORMAT_VERSION)
         return version

@@ -24,6 +24,7 @@ def logs(rows=600, **columns):
     return pa.table(plain | columns)
 
 
+@pytest.mark.slow
 def test_the_command_shows_a_table_and_writes_the_file(cli, tmp_path):
     states = [{"[bold]x": row / 7, "k": 1, "c": "ab"[row % 2]} for row in range(600)]
     file, output = tmp_path / "logs.jsonl", tmp_path / "features.json"
@@ -37,13 +38,13 @@ def test_the_command_shows_a_table_and_writes_the_file(cli, tmp_path):
     assert kinds == {"[bold]x": "continuous", "k": "constant", "c": "category"}
 
 
-def test_only_training_episodes_count(tmp_path):
+def test_only_training_episodes_count():
     with open_transitions(logs()) as transitions:
         dataset = Dataset(transitions)
         held_out = dataset.read(~split_episodes(dataset, Settings().split).train)["mdp_id"]
     held_out = set(held_out.to_pylist())
     states = [{"x": 1e6 if str(row) in held_out else row / 7} for row in range(600)]
-    normalization = normalize(logs(state_features=states), tmp_path / "n.json")
+    normalization = normalize(logs(state_features=states))
     assert normalization.inputs.state_features[0].high < 100
 
 
@@ -61,13 +62,18 @@ def test_a_continuous_action_keeps_its_whole_range_however_small_the_sample(tmp_
 
 
 def test_candidates_that_were_never_chosen_count_too(tmp_path):
-    offer = [{"x": 1.0, "colour": "red"}, {"x": 9.0, "colour": "blue"}]
+    offer = [{"x": 1.0, "color": "red"}, {"x": 9.0, "color": "blue"}]
     table = logs(action=[offer[0]] * 600, possible_actions=[offer] * 600)
     settings = {"normalization": {"action_overrides": {"x": {"kind": "enum"}}}}
     rows = {row.feature: row for row in normalize(table, tmp_path / "n", settings=settings).rows()}
     assert (rows["action.x"].kind, rows["action.x"].range) == ("enum", "1 to 9")
-    assert rows["action.colour"].range == "2 categories"
+    assert rows["action.color"].range == "2 categories"
     assert rows["x"].kind == "continuous"
+
+
+def test_the_file_holds_what_is_returned_without_one(tmp_path):
+    normalize(logs(), tmp_path / "n.json")
+    assert Normalization.model_validate_json((tmp_path / "n.json").read_text()) == normalize(logs())
 
 
 def test_a_failure_leaves_no_file(tmp_path):
