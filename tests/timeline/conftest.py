@@ -34,9 +34,10 @@ def refusal(build, tmp_path):
     """The message with which logs are refused, after checking that nothing was left behind."""
 
     def run(*arguments, **options):
+        earlier = set(tmp_path.glob("*/out"))
         with pytest.raises(InputError) as caught:
             build(*arguments, **options)
-        assert not list(tmp_path.glob("*/out")) + list(tmp_path.glob("*/.out*"))
+        assert set(tmp_path.glob("*/out")) == earlier and not list(tmp_path.glob("*/.out*"))
         return str(caught.value)
 
     return run
