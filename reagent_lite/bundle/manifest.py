@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, newer_format
-from reagent_lite.output import PathLike
+from reagent_lite.output import PathLike, contents
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -100,7 +100,7 @@ def is_bundle(folder: Path) -> bool:
         read_manifest(folder)
     except InputError:
         return False
-    return {file.name for file in folder.iterdir()} <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE}
+    return contents(folder) <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE}
 
 
 def write_bundle(

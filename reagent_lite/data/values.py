@@ -148,13 +148,19 @@ class Vocabulary:
             if spelling in self._by_name:
                 return self._by_name[spelling]
         if not isinstance(value, str):
-            return self.by_number.get(value)
+            return self._by_number.get(value)
         # pandas writes 7 as 7.0 as soon as a value in its column is missing.
         integer = _INTEGER_AS_FLOAT.fullmatch(text.strip())
         return self._by_name.get(integer[1]) if integer else None
 
     @cached_property
-    def by_number(self) -> dict[float, int]:
+    def has_only_words(self) -> bool:
+        """Whether there are names, and none of them stands for a number or a boolean."""
+        has_codes = self._by_number or any(name.lstrip("-").isdigit() for name in self.names)
+        return bool(self.names) and not has_codes
+
+    @cached_property
+    def _by_number(self) -> dict[float, int]:
         """The names that also read as a number, a boolean or a time, such as `7.0` and `True`.
 
         Logs in which a categorical feature happens to hold only such names are typed as numbers.
@@ -173,6 +179,8 @@ class Vocabulary:
 
 def to_scalar(value: Any) -> Scalar:
     """A Python, NumPy or pandas value as a JSON scalar. Times and durations become seconds."""
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         if value.dtype.kind in "Mm":  # at nanoseconds, `tolist` would give a bare integer
             value = value.astype(f"{value.dtype.kind}8[us]")

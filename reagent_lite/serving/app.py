@@ -21,8 +21,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from reagent_lite.bundle.manifest import BundleManifest
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.serving import openapi
-from reagent_lite.serving.log_types import TYPES_FILE
-from reagent_lite.serving.messages import (
+from reagent_lite.serving.log import TYPES_FILE
+from reagent_lite.serving.metrics import Metrics
+from reagent_lite.serving.schemas import (
     MAX_BODY_BYTES,
     ActRequest,
     BatchRequest,
@@ -30,7 +31,6 @@ from reagent_lite.serving.messages import (
     RequestError,
     decode,
 )
-from reagent_lite.serving.metrics import Metrics
 from reagent_lite.serving.service import Service
 
 _encode = msgspec.json.Encoder().encode
@@ -44,10 +44,10 @@ def make_app(service: Service) -> ASGIApp:
     feedback_decoder = msgspec.json.Decoder(Feedback)
 
     async def act(body: bytes) -> object:
-        return (await service.decisions.submit(decode(body, act_decoder)))[0]
+        return (await service.decide(decode(body, act_decoder)))[0]
 
     async def act_batch(body: bytes) -> object:
-        return {"decisions": await service.decisions.submit(decode(body, batch_decoder))}
+        return {"decisions": await service.decide(decode(body, batch_decoder))}
 
     async def feedback(body: bytes) -> object:
         await service.feedback(decode(body, feedback_decoder))
@@ -56,13 +56,10 @@ def make_app(service: Service) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as group:
-            chores = [
-                group.create_task(service.follow_bundle()),
-                group.create_task(service.tend_log()),
-            ]
+            tasks = [group.create_task(job) for job in service.background_jobs()]
             yield
-            for chore in chores:
-                chore.cancel()
+            for task in tasks:
+                task.cancel()
         if service.log is not None:
             service.log.close()
 
@@ -76,7 +73,7 @@ def make_app(service: Service) -> ASGIApp:
     )
     for path, handle in ("/v1/act", act), ("/v1/act/batch", act_batch), ("/v1/feedback", feedback):
         app.router.routes.append(
-            Route(path, _Post(path, handle, service.metrics), methods=["POST"])
+            Route(path, _PostEndpoint(path, handle, service.metrics), methods=["POST"])
         )
     _add_operations(app, service)
     openapi.add_docs(app, service)
@@ -87,7 +84,7 @@ def make_app(service: Service) -> ASGIApp:
 def _add_operations(app: FastAPI, service: Service) -> None:
     @app.get("/v1/model", summary="The manifest of the bundle being served")
     async def model() -> BundleManifest:
-        return service.decider.manifest
+        return service.model.manifest
 
     @app.get("/healthz", summary="Liveness")
     async def healthz() -> dict[str, str]:
@@ -103,22 +100,22 @@ def _add_operations(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics", summary="Prometheus text", response_class=Response, responses=text)
     async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4")
+        return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
-        if error.status_code != 503:  # a probe's answer is not a failed request
-            service.metrics.add("errors", _route(request.scope), str(error.status_code))
+        if error.status_code != 503:  # a failed probe is not a failed request
+            service.metrics.add("errors", _route_label(request.scope), str(error.status_code))
         body = _encode({"detail": error.detail})
         return Response(body, error.status_code, error.headers, "application/json")
 
 
-class _Post:
+class _PostEndpoint:
     def __init__(
         self, path: str, handle: Callable[[bytes], Awaitable[object]], metrics: Metrics
     ) -> None:
         self._path, self._handle, self._metrics = path, handle, metrics
-        self._seconds = metrics.route(path)
+        self._seconds = metrics.request_seconds(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = time.perf_counter()
@@ -126,19 +123,19 @@ class _Post:
             body = await _read_body(scope, receive)
             if body is None:
                 return
-            status, answer = 200, await self._handle(body)
+            status, response = 200, await self._handle(body)
         except RequestError as error:
-            status, answer = error.status, {"detail": str(error), "field": error.field}
+            status, response = error.status, {"detail": str(error), "field": error.field}
         except (OSError, InputError) as error:
             cause = error.strerror if isinstance(error, OSError) else f"its {TYPES_FILE} is damaged"
-            status, answer = 503, {"detail": f"The log cannot be written: {cause}."}
+            status, response = 503, {"detail": f"The log cannot be written: {cause}."}
         except ModelError as error:
-            status, answer = 500, {"detail": str(error)}
+            status, response = 500, {"detail": str(error)}
         except Exception:
             self._metrics.add("errors", self._path, "500")
             raise
-        content = _encode(answer)
-        # Counted before the answer leaves, so that a caller who has it finds it in /metrics.
+        content = _encode(response)
+        # Counted before the response leaves, so that a caller who has it finds it in /metrics.
         self._seconds.observe(time.perf_counter() - start)
         if status != 200:
             self._metrics.add("errors", self._path, str(status))
@@ -148,7 +145,7 @@ class _Post:
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the caller went away."""
+    """None if the client disconnected."""
     for name, value in scope["headers"]:
         if name == b"content-length" and int(value) > MAX_BODY_BYTES:
             raise RequestError("body", _TOO_LARGE, 413)
@@ -172,7 +169,7 @@ class _RequireToken:
         if scope["type"] != "http" or scope["path"] in openapi.OPEN_PATHS or self._has_token(scope):
             await self._app(scope, receive, send)
             return
-        self._metrics.add("errors", _route(scope), "401")
+        self._metrics.add("errors", _route_label(scope), "401")
         body = _encode({"detail": "Send the service's token as `Authorization: Bearer TOKEN`."})
         refusal = Response(body, 401, {"www-authenticate": "Bearer"}, "application/json")
         await refusal(scope, receive, send)
@@ -187,7 +184,7 @@ class _RequireToken:
         return False
 
 
-def _route(scope: Scope) -> str:
-    """A label with few values, whatever paths callers try."""
+def _route_label(scope: Scope) -> str:
+    """A metric's label of bounded cardinality, whatever paths callers try."""
     path: str = scope["path"]
     return path if path in (*openapi.POSTS, "/v1/model", "/metrics") else "other"

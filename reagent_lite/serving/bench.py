@@ -1,6 +1,6 @@
 """`bench`: the latency and throughput of a user's own bundle."""
 
-import tempfile
+import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,19 +14,22 @@ from rich.table import Table
 
 from reagent_lite.console import progress_bar
 from reagent_lite.errors import InputError
-from reagent_lite.output import PathLike
+from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.serving.child import running_service
-from reagent_lite.serving.examples import example_request
 from reagent_lite.serving.load import generate_load
-from reagent_lite.serving.messages import (
+from reagent_lite.serving.policy import Policy
+from reagent_lite.serving.schemas import (
     MAX_BATCH,
     MAX_BATCH_CANDIDATES,
     MAX_BODY_BYTES,
     MAX_CANDIDATES,
+    example_request,
 )
-from reagent_lite.serving.policy import Policy
+
+_log = logging.getLogger(__name__)
 
 _Timing = tuple[list[float], int, float]
+"""The latency of each successful call, the number of failures, and the seconds elapsed."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,24 @@ def bench(
     workers: int = 1,
     log: bool = True,
 ) -> list[Measurement]:
-    """Time the bundle in process and over loopback HTTP, for `seconds` a measurement.
+    """Time a bundle in process and over loopback HTTP, on requests made from its manifest.
 
-    Requests are made from the manifest, with `candidates` each for a parametric policy. The open
-    loop offers `rate` requests a second, by default half of what the closed loop reached. With
-    `log` the service logs to a temporary folder.
+    Args:
+        bundle: A bundle's folder, or the run that holds it.
+        seconds: The length of each measurement.
+        connections: Concurrent connections, in the closed and the open loop.
+        rate: Requests a second in the open loop; by default half of what the closed loop reached.
+        batch_size: Requests in a batch.
+        candidates: Candidates in each request to a parametric policy.
+        workers: Processes that serve.
+        log: Whether the service logs its decisions, to a temporary folder.
+
+    Returns:
+        A `Measurement` for each way of calling the policy.
+
+    Example:
+        >>> for measured in rl.bench("runs/first", seconds=1):
+        ...     print(measured.name, measured.p99_ms, measured.decisions_per_second)
     """
     for name, is_valid, rule in (
         ("seconds", 0 < seconds <= 3600, "above 0 and at most 3600"),
@@ -71,13 +87,16 @@ def bench(
     policy = Policy(bundle)
     requests = [example_request(policy.manifest.inputs, seed, candidates) for seed in range(32)]
     bodies = [msgspec.json.encode(request) for request in requests]
-    fitting = MAX_BODY_BYTES // (max(map(len, bodies)) + 16), MAX_BATCH_CANDIDATES // candidates
-    batch = list(islice(cycle(requests), max(min(batch_size, *fitting), 1)))
+    most_in_body = MAX_BODY_BYTES // (max(map(len, bodies)) + 16)
+    size = max(min(batch_size, most_in_body, MAX_BATCH_CANDIDATES // candidates), 1)
+    if size < batch_size:
+        _log.info("Batches hold %d requests, the most that the service's limits allow.", size)
+    batch = list(islice(cycle(requests), size))
     singles = cycle(requests)
-    found: list[Measurement] = []
+    measurements: list[Measurement] = []
 
     with (
-        tempfile.TemporaryDirectory() as folder,
+        scratch_folder() as folder,
         running_service(bundle, log_dir=folder if log else None, workers=workers) as url,
         ThreadPoolExecutor(1) as thread,  # a notebook's own thread already runs an event loop
         progress_bar() as progress,
@@ -85,10 +104,10 @@ def bench(
         task = progress.add_task("Timing", total=6)
 
         def measure(name: str, size: int, run: Callable[[float], _Timing]) -> Measurement:
-            run(min(seconds / 5, 1))  # warms caches up
-            found.append(_summarize(name, size, *run(seconds)))
+            run(min(seconds / 5, 1))  # a warm-up
+            measurements.append(_summarize(name, size, *run(seconds)))
             progress.advance(task)
-            return found[-1]
+            return measurements[-1]
 
         def post(
             path: str, sent: Sequence[bytes], connections: int, rate: float | None = None
@@ -97,7 +116,6 @@ def bench(
                 generate_load, url + path, sent, connections=connections, seconds=seconds, rate=rate
             ).result()
 
-        size = len(batch)
         measure("in process", 1, lambda s: _repeat(lambda: policy.act(**next(singles)), s))
         measure(
             f"in process, batch of {size}",
@@ -110,9 +128,9 @@ def bench(
         )
         rate = rate or max(closed.decisions_per_second / 2, 1)
         measure(f"HTTP, open loop at {rate:,.0f}/s", 1, post("/v1/act", bodies, connections, rate))
-        whole = msgspec.json.encode({"requests": batch})
-        measure(f"HTTP, batch of {size}", size, post("/v1/act/batch", [whole], workers))
-    return found
+        batch_body = msgspec.json.encode({"requests": batch})
+        measure(f"HTTP, batch of {size}", size, post("/v1/act/batch", [batch_body], workers))
+    return measurements
 
 
 def as_table(measurements: Sequence[Measurement]) -> Table:

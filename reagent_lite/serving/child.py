@@ -1,4 +1,4 @@
-"""The real service in a child process, on a free loopback port."""
+"""The real service in a child process, on a free loopback port: for `bench` and `demo`."""
 
 import http.client
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
-from reagent_lite.serving.options import TOKEN_VARIABLE
+from reagent_lite.serving.service import TOKEN_VARIABLE
 
 _START_SECONDS = 120
 
@@ -28,11 +28,11 @@ def running_service(
     command += [f"--{name}={value}" for name, value in options.items() if value is not None]
     environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     with (
-        tempfile.NamedTemporaryFile("ab") as said,
-        subprocess.Popen(command, stderr=said, env=environment) as process,
+        tempfile.NamedTemporaryFile("ab") as stderr,
+        subprocess.Popen(command, stderr=stderr, env=environment) as process,
     ):
         try:
-            yield wait_until_ready(process, Path(said.name))
+            yield wait_until_ready(process, Path(stderr.name))
         finally:
             process.terminate()
 
@@ -41,7 +41,7 @@ def wait_until_ready(process: "subprocess.Popen[bytes]", stderr: Path) -> str:
     """The URL of a starting service, whose standard error goes to this file."""
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        if found := re.search(r"^Serving .* at http://(\S+)\n", _said(stderr), re.MULTILINE):
+        if found := re.search(r"^Serving .* at http://(\S+)\n", _read(stderr), re.MULTILINE):
             connection = http.client.HTTPConnection(found[1], timeout=_START_SECONDS)
             try:
                 connection.request("GET", "/healthz")  # waits in the queue for the first worker
@@ -51,9 +51,9 @@ def wait_until_ready(process: "subprocess.Popen[bytes]", stderr: Path) -> str:
             return f"http://{found[1]}"
         time.sleep(0.02)
     if process.poll() == 2:
-        raise InputError(_said(stderr).removeprefix("error: ").strip())
-    raise RuntimeError(f"The service did not start. {_said(stderr)}")
+        raise InputError(_read(stderr).removeprefix("error: ").strip())
+    raise RuntimeError(f"The service did not start. {_read(stderr)}")
 
 
-def _said(file: Path) -> str:
+def _read(file: Path) -> str:
     return file.read_text(errors="replace")

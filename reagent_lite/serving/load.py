@@ -18,10 +18,11 @@ def generate_load(
     seconds: float,
     rate: float | None = None,
 ) -> tuple[list[float], int, float]:
-    """POST the bodies in turn. Gives each success's seconds, the failures, and the time taken.
+    """POST the bodies in turn. Gives the latencies, the number of failures, and the time taken.
 
-    Without `rate` a connection sends when its last answer comes. With it, requests are due at
-    random (Poisson) times whatever the service does, and latency counts from when each was due.
+    Without `rate` the loop is closed: a connection sends when its last response comes. With it
+    the loop is open: requests are due at Poisson times whatever the service does, and latency
+    counts from when each was due, which avoids coordinated omission.
     """
     return asyncio.run(_generate(url, bodies, connections, seconds, rate))
 
@@ -38,30 +39,30 @@ async def _generate(
     ]
     latencies: list[float] = []
     due: asyncio.Queue[float | None] = asyncio.Queue()
-    asked = 0
+    sent = 0
     start = time.perf_counter()
 
     async def schedule(rate: float) -> None:
-        nonlocal asked
+        nonlocal sent
         gaps, moment = random.Random(0), start
         while moment < start + seconds:
             # A timer can be a millisecond late, which would count as latency: spin at the end.
             while (wait := moment - time.perf_counter()) > 0:
                 await asyncio.sleep(max(wait - 0.002, 0))
-            asked += 1
+            sent += 1
             due.put_nowait(moment)
             moment += gaps.expovariate(rate)
         for _ in streams:
             due.put_nowait(None)
 
     async def next_due() -> float | None:
-        nonlocal asked
+        nonlocal sent
         if rate is not None:
             return await due.get()
         now = time.perf_counter()
-        if now > start + seconds and asked:
+        if now > start + seconds and sent:
             return None
-        asked += 1
+        sent += 1
         return now
 
     async def call(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -73,10 +74,10 @@ async def _generate(
                 if answer.startswith(b"HTTP/1.1 200"):
                     latencies.append(time.perf_counter() - moment)
         except (OSError, asyncio.IncompleteReadError):
-            pass  # counted below: asked, and not answered
+            pass  # counted below: sent, and not answered
         finally:
             writer.close()
 
     jobs = [call(*stream) for stream in streams] + ([] if rate is None else [schedule(rate)])
     await asyncio.wait(map(asyncio.create_task, jobs), timeout=seconds + _GIVE_UP_SECONDS)
-    return latencies, asked - len(latencies), time.perf_counter() - start
+    return latencies, sent - len(latencies), time.perf_counter() - start

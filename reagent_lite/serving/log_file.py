@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_HEADROOM = 64 * 1024  # what must fit, besides the write that failed, for the log to count as well
+_HEADROOM = 64 * 1024  # bytes that must fit, beyond a failed write, before the log is healthy again
 
 
 class LogFile:
@@ -15,12 +15,12 @@ class LogFile:
         self, folder: Path, prefix: str, *, fsync: bool, max_bytes: int, max_seconds: float
     ) -> None:
         self.problem: str | None = None
-        """Why the log cannot be written, until `tend` finds that it can."""
+        """Why the log cannot be written, until `maintain` finds that it can."""
         self._folder, self._prefix, self._fsync = folder, prefix, fsync
         self._max_bytes, self._max_seconds = max_bytes, max_seconds
         self._file: int | None = None
         self._path = folder
-        self._size = self._wanted = 0
+        self._size = self._failed_bytes = 0
         self._opened = 0.0
 
     def append(self, lines: bytes) -> None:
@@ -28,25 +28,25 @@ class LogFile:
         try:
             self._write(lines)
         except OSError as error:
-            self.problem, self._wanted = error.strerror or str(error), len(lines)
-            self._cut_back()
+            self.problem, self._failed_bytes = error.strerror or str(error), len(lines)
+            self._roll_back()
             raise
         self._size += len(lines)
         if self._size >= self._max_bytes:
             self.close()
 
-    def tend(self) -> None:
-        """Between writes: let go of an old or removed file, and see whether there is room."""
+    def maintain(self) -> None:
+        """Between writes: close a file that is old or was removed, and check for disk space."""
         if self._file is not None and (
             time.monotonic() - self._opened > self._max_seconds or not self._path.exists()
         ):
             self.close()
         if self.problem is not None:
-            # A service that is not ready gets no traffic, so it must find out by itself.
+            # A service that is not ready gets no traffic, so it must try a write of its own.
             with suppress(OSError):
-                self._write(b" " * (self._wanted + _HEADROOM))
+                self._write(b" " * (self._failed_bytes + _HEADROOM))
                 self.problem = None
-            self._cut_back()
+            self._roll_back()
         if self._disk_is_full():
             self.problem = os.strerror(errno.ENOSPC)
 
@@ -80,7 +80,7 @@ class LogFile:
                 os.close(folder)
         return self._file
 
-    def _cut_back(self) -> None:
+    def _roll_back(self) -> None:
         """Remove what was not acknowledged, so that a later line does not continue a torn one."""
         if self._file is not None and self._size:
             with suppress(OSError):

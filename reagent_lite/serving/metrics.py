@@ -1,8 +1,17 @@
-"""What the service counts, and its Prometheus text, summed over the workers."""
+"""What the service counts, in memory that its workers share, and the Prometheus text for it.
 
+prometheus-client only renders the text. Its multiprocess mode took 11 µs for the four updates of
+one request, against 1.4 µs here, when a whole request takes about 100 µs. It also keeps its values
+in files, on a disk that may be the full one.
+"""
+
+import json
+import logging
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -14,17 +23,26 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from reagent_lite.serving.counters import Block, Series, totals
-from reagent_lite.serving.decider import Decision, Prepared
+from reagent_lite.serving.encoding import EncodedRequest
+from reagent_lite.serving.models import Decision
+
+_log = logging.getLogger(__name__)
+
+Series = tuple[str, ...]
+"""A metric's key, then the values of its labels."""
+
+_SLOTS = 32_768
+_NAME_BYTES = 2 * 2**20
+_NAME_BYTES_USED, _OVERFLOW, _FIRST_SERIES = 0, 1, 2  # slots
 
 _BOUNDS = [5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5]
 _BUCKETS = [*(str(float(bound)) for bound in _BOUNDS), "+Inf"]
 _FEATURE = ["field", "feature"]
 
-# By the name that a series has here: its public name, its labels and its meaning.
+# By key: the metric's public name, its labels and its help text.
 _COUNTERS = {
     "decisions": ("decisions", ["model_version"], "Decisions answered."),
-    "actions": ("actions", ["action"], "Decisions by action name, or by place among candidates."),
+    "actions": ("actions", ["action"], "Decisions by action name, or by the candidate's index."),
     "feedback": ("feedback", [], "Feedback logged."),
     "errors": ("errors", ["route", "status"], "Requests answered with a 4xx or a 5xx."),
     "missing": ("missing_features", _FEATURE, "Known features that were absent or null."),
@@ -40,9 +58,65 @@ _GAUGES = {
     "log_problem": ("log_failing_workers", ["reason"], "Workers that cannot write the log."),
 }
 _HISTOGRAMS = {
-    "request": ("request_seconds", ["route"], "From a request's headers to its answer."),
-    "inference": ("inference_seconds", [], "Scoring and drawing, for requests decided together."),
+    "request": ("request_seconds", ["route"], "From a request's headers to its response."),
+    "inference": ("inference_seconds", [], "Scoring and sampling, once for each micro-batch."),
 }
+
+
+def new_block(*, shared: bool) -> Any:
+    """The memory of one worker's `Block`."""
+    size = 8 * _SLOTS + _NAME_BYTES
+    return RawArray("B", size) if shared else bytearray(size)
+
+
+class Block:
+    """One worker's values: slots of float64, and for each a line of JSON that names its series.
+
+    Only that worker writes them, so there is no lock. The block outlives the worker, so no counter
+    falls on a restart.
+    """
+
+    def __init__(self, memory: Any) -> None:
+        whole = memoryview(memory).cast("B")
+        self.values = whole[: 8 * _SLOTS].cast("d")
+        self._names = whole[8 * _SLOTS :]
+        self._slots: dict[Series, int] = {}
+        self._bytes_read = 0
+        self._is_full = False
+
+    def slots(self) -> dict[Series, int]:
+        used = int(self.values[_NAME_BYTES_USED])
+        for line in bytes(self._names[self._bytes_read : used]).splitlines():
+            self._slots[tuple(json.loads(line))] = _FIRST_SERIES + len(self._slots)
+        self._bytes_read = used
+        return self._slots
+
+    def slot(self, series: Series) -> int:
+        """Where the series is counted. Only the block's own worker may call this."""
+        return self._slots.get(series) or self.slots().get(series) or self._add(series)
+
+    def _add(self, series: Series) -> int:
+        line = json.dumps(series).encode() + b"\n"
+        end = self._bytes_read + len(line)
+        if end > _NAME_BYTES or _FIRST_SERIES + len(self._slots) == _SLOTS:
+            if not self._is_full:
+                _log.warning(
+                    "/metrics has no room for more series; new ones are left out until a restart."
+                )
+            self._is_full = True
+            return _OVERFLOW
+        self._names[self._bytes_read : end] = line
+        self.values[_NAME_BYTES_USED] = end  # last, so that a reader never sees half a line
+        return self.slots()[series]
+
+
+def totals(blocks: Sequence[Block]) -> dict[str, dict[Series, float]]:
+    """The sum over workers, by metric and then by labels."""
+    sums: dict[str, dict[Series, float]] = defaultdict(lambda: defaultdict(float))
+    for block in blocks:
+        for series, slot in block.slots().items():
+            sums[series[0]][series[1:]] += block.values[slot]
+    return sums
 
 
 class Histogram:
@@ -57,65 +131,69 @@ class Histogram:
 
 
 class Metrics(Collector):
+    """Writes to the block of one worker, and reports the sums over all blocks."""
+
     def __init__(self, memory: Sequence[Any], worker: int) -> None:
         self._blocks = [Block(block) for block in memory]
         self._own = self._blocks[worker]
-        self._states: dict[str, int] = {}
+        self._gauge_slots: dict[str, int] = {}
         for series, slot in self._own.slots().items():
             if series[0] in _GAUGES:  # left by the worker that this one replaces
                 self._own.values[slot] = 0
         for series in ("feedback",), ("refusing",), ("swaps", "loaded"), ("swaps", "refused"):
-            self._own.slot(series)
-        self.inference = Histogram(self._own, "inference")
+            self._own.slot(series)  # reported as 0 from the start
+        self.inference_seconds = Histogram(self._own, "inference")
 
-    def route(self, path: str) -> Histogram:
+    def request_seconds(self, path: str) -> Histogram:
         return Histogram(self._own, "request", path)
 
     def add(self, *series: str, amount: int = 1) -> None:
         self._own.values[self._own.slot(series)] += amount
 
-    def count(self, prepared: Sequence[Prepared], decisions: Sequence[Decision]) -> None:
+    def count_decisions(
+        self, requests: Sequence[EncodedRequest], decisions: Sequence[Decision]
+    ) -> None:
         values, slot = self._own.values, self._own.slot
         values[slot(("decisions", decisions[0]["model_version"]))] += len(decisions)
         if "action_index" in decisions[0]:
             label = "action" if isinstance(decisions[0]["action"], str) else "action_index"
             for decision in decisions:
                 values[slot(("actions", str(decision[label])))] += 1
-        for one in prepared:
-            for oddity in one.oddities:
-                values[slot(oddity)] += 1
+        for request in requests:
+            for anomaly in request.anomalies:
+                values[slot(anomaly)] += 1
 
-    def set_state(self, gauge: str, labels: Series | None) -> None:
-        """Count this worker under these labels of the gauge, or with None under none."""
-        previous = self._states.pop(gauge, None)
+    def set_gauge(self, gauge: str, labels: Series | None) -> None:
+        """Move this worker's 1 in the gauge to these labels. None takes it away."""
+        previous = self._gauge_slots.pop(gauge, None)
         if labels is not None:
-            self._states[gauge] = self._own.slot((gauge, *labels))
-            self._own.values[self._states[gauge]] = 1
-        if previous is not None and previous != self._states.get(gauge):
+            self._gauge_slots[gauge] = self._own.slot((gauge, *labels))
+            self._own.values[self._gauge_slots[gauge]] = 1
+        if previous is not None and previous != self._gauge_slots.get(gauge):
             self._own.values[previous] = 0
 
     def log_problem(self) -> str | None:
-        """Any worker's, since a probe reaches only one of them."""
+        """Why any worker cannot write its log, since a probe reaches only one of them."""
         for block in self._blocks:
             for series, slot in block.slots().items():
                 if series[0] == "log_problem" and block.values[slot]:
                     return series[1]
         return None
 
-    def text(self) -> bytes:
+    def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         sums = totals(self._blocks)
         for kind, table in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
-            for key, (name, labels, meaning) in table.items():
-                family = kind(f"reagent_lite_{name}", meaning, labels=labels)
+            for key, (name, labels, help_text) in table.items():
+                family = kind(f"reagent_lite_{name}", help_text, labels=labels)
                 for values, total in sorted(sums[key].items()):
-                    if total or key != "model":
+                    if total or key != "model":  # a model that no worker serves is left out
                         family.add_metric(values[: len(labels)], total)
                 yield family
-        for key, (name, labels, meaning) in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(f"reagent_lite_{name}", meaning, labels=labels)
+        for key, (name, labels, help_text) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"reagent_lite_{name}", help_text, labels=labels)
             for values in sorted({series[:-1] for series in sums[key]}):
                 counts = accumulate(sums[key][*values, bucket] for bucket in _BUCKETS)
                 buckets = list(zip(_BUCKETS, counts, strict=True))

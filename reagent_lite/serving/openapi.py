@@ -1,56 +1,28 @@
 """The OpenAPI document, with schemas from the types that decode requests."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse, JSONResponse
-from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reagent_lite.data.schema import Schema
-from reagent_lite.serving.examples import example_request
-from reagent_lite.serving.messages import ActRequest, BatchRequest, Feedback
+from reagent_lite.serving.schemas import (
+    ActRequest,
+    BatchRequest,
+    Decision,
+    Decisions,
+    Feedback,
+    Logged,
+    Refusal,
+    example_request,
+)
 from reagent_lite.serving.service import Service
 
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
 """These need no token, and say nothing of the model where one is set."""
-
-
-class Decision(Struct):
-    """The lists are in the order of `possible_actions`, or else of the manifest's actions."""
-
-    decision_id: Annotated[str, Meta(description="Send it back with the feedback.")]
-    action: Annotated[str | dict[str, Any], Meta(description="A name, or a map of features.")]
-    action_probability: Annotated[
-        float | None,
-        Meta(description="The action's chance; if continuous, its density, or null with no noise."),
-    ]
-    model_version: str
-    action_index: int | UnsetType = UNSET
-    probabilities: list[float] | UnsetType = UNSET
-    q_values: list[float] | UnsetType = UNSET
-
-
-class Decisions(Struct):
-    """In the order of the requests."""
-
-    decisions: list[Decision]
-
-
-class Logged(Struct):
-    """The feedback is in the log."""
-
-    status: str
-
-
-class Refusal(Struct):
-    """Nothing was decided or logged."""
-
-    detail: str
-    field: Annotated[str, Meta(description="The part of the request at fault.")] | UnsetType = UNSET
-
 
 POSTS = {
     "/v1/act": ("act", "Choose an action", ActRequest, Decision),
@@ -69,7 +41,7 @@ def add_docs(app: FastAPI, service: Service) -> None:
     @app.get("/openapi.json", include_in_schema=False)
     async def document() -> JSONResponse:
         private = service.options.token is not None
-        return JSONResponse(_document(app, None if private else service.decider.manifest.inputs))
+        return JSONResponse(_document(app, None if private else service.model.manifest.inputs))
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
@@ -77,7 +49,7 @@ def add_docs(app: FastAPI, service: Service) -> None:
 
 
 def _document(app: FastAPI, inputs: Schema | None) -> dict[str, Any]:
-    """`inputs` is None behind a token."""
+    """`inputs` is None if a token is set, so that the examples tell nothing of the model."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     types = [Refusal, *(kind for post in POSTS.values() for kind in post[2:])]
     schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")[1]

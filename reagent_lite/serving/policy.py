@@ -1,55 +1,119 @@
 """Decisions in the caller's own process."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from reagent_lite.bundle.manifest import BundleManifest
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.output import PathLike
-from reagent_lite.serving.decider import Decider
-from reagent_lite.serving.messages import ActRequest, RequestError, convert, shown
+from reagent_lite.serving.encoding import to_action_list
+from reagent_lite.serving.models import Model
+from reagent_lite.serving.schemas import ActRequest, RequestError, to_request
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Policy:
     """A bundle that answers as the service does, without HTTP and without a log.
 
-    `seed` fixes the sequence of exploratory draws. Threads may share a policy. A request that
-    the service would refuse raises `InputError`.
+    Threads may share a policy. A request that the service would refuse raises `InputError`.
+
+    Args:
+        bundle: A bundle's folder, or the run that holds it.
+        seed: Fixes the sequence of exploratory draws.
+
+    Example:
+        >>> policy = rl.Policy("runs/first")
+        >>> policy.act({"segment": "loyal", "fatigue": 1})["action"]
+        'send'
     """
 
     def __init__(self, bundle: PathLike, *, seed: int | None = None) -> None:
         self.bundle = Bundle(bundle)
-        self._decider = Decider(self.bundle, seed)
+        self._model = Model(self.bundle, seed)
 
     @classmethod
     def load(cls, bundle: PathLike, *, seed: int | None = None) -> Self:
+        """The same as `Policy(bundle, seed=seed)`."""
         return cls(bundle, seed=seed)
 
     @property
     def manifest(self) -> BundleManifest:
-        return self._decider.manifest
+        """The bundle's `manifest.json`: its features, actions, exploration and version."""
+        return self.bundle.manifest
 
     def act(
-        self, state_features: Mapping[str, Any], possible_actions: Iterable[Any] | None = None
+        self,
+        state_features: Mapping[str, Any] | Iterable[float] | None = None,
+        possible_actions: Iterable[Any] | None = None,
     ) -> dict[str, Any]:
-        """One decision, with the fields of an answer from `/v1/act`."""
-        features: Any = state_features  # `prepare` checks its type
-        offered = None if possible_actions is None else _listed(possible_actions)
-        return self._decider.decide([self._decider.prepare(ActRequest(features, offered))])[0]
+        """Draw one action.
+
+        Args:
+            state_features: Raw features by name, nested or flat, or a vector. An absent feature,
+                None, NaN, `pd.NA` and `pd.NaT` are missing. Leave it out if the model has none.
+            possible_actions: The names that may be chosen, by default all. For a parametric
+                policy, the features of each candidate.
+
+        Returns:
+            The fields of a response from `/v1/act`, such as `action` and `action_probability`.
+
+        Example:
+            >>> policy.act({"fatigue": 1}, possible_actions=["drop", "send"])["probabilities"]
+            [0.025, 0.975]
+        """
+        if possible_actions is not None:
+            possible_actions = to_action_list(possible_actions)
+        encoded = self._model.encoder.encode(ActRequest(state_features, possible_actions))
+        return self._model.decide([encoded])[0]
 
     def act_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """A decision for each request, in order. A request is like the body of `/v1/act`."""
-        checked: list[ActRequest] = []
-        try:
-            checked.extend(map(convert, requests))
-        except RequestError as error:
-            raise error.within(f"requests[{len(checked)}]") from None
-        return self._decider.decide(self._decider.prepare_all(checked))
+        """Draw an action for each of several requests, in one inference.
 
+        Args:
+            requests: Each is like the body of `/v1/act`.
 
-def _listed(actions: object) -> list[Any]:
-    if type(actions) is list:
-        return actions
-    if isinstance(actions, str | bytes | Mapping) or not isinstance(actions, Iterable):
-        raise RequestError("possible_actions", f"must be a list, not {shown(actions)}.")
-    return list(actions)
+        Returns:
+            What `act` returns, for each request in order.
+
+        Example:
+            >>> policy.act_batch([{"state_features": {"fatigue": n}} for n in range(4)])
+        """
+        checked = []
+        for index, fields in enumerate(requests):
+            try:
+                actions = fields.get("possible_actions") if type(fields) is dict else None
+                if actions is not None and type(actions) is not list:
+                    fields = {**fields, "possible_actions": to_action_list(actions)}
+                checked.append(to_request(fields))
+            except RequestError as error:
+                raise error.within(f"requests[{index}]") from None
+        return self._model.decide(self._model.encoder.encode_batch(checked))
+
+    def probabilities(
+        self, frame: "pd.DataFrame", possible_actions: Iterable[Any] | None = None
+    ) -> "pd.DataFrame":
+        """The probabilities that `act` would draw from, exploration included, for many states.
+
+        Args:
+            frame: One row a state, and one column a raw feature. A column may hold maps or
+                vectors, and so may a column `state_features`. Other columns are ignored. A feature
+                that has no column is missing, with a warning in the log.
+            possible_actions: As for `act`: one list for all rows, or a Series with the frame's
+                index and a list for each row. By default, the frame's column of that name.
+
+        Returns:
+            A DataFrame with the frame's index and one column for each action, which is 0 where
+            the action is not possible. For a parametric policy, column `i` is each row's
+            candidate `i`. A continuous policy has no such table, and raises `InputError`.
+
+        Example:
+            >>> policy.probabilities(pd.DataFrame({"fatigue": [0, 9]}, index=["ann", "bo"]))
+                  drop   send
+            ann  0.025  0.975
+            bo   0.975  0.025
+        """
+        from reagent_lite.serving.frames import action_probabilities  # this imports pandas
+
+        return action_probabilities(self._model, frame, possible_actions)

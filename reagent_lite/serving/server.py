@@ -1,18 +1,37 @@
-"""`serve`: the action service."""
+"""`serve`: the listening socket, a worker under uvicorn, and the supervisor of several workers."""
 
+import gc
 import ipaddress
+import logging
+import multiprocessing
 import os
+import signal
 import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
-from reagent_lite.console import note, warn
+import uvicorn
+
+from reagent_lite.console import is_shown, show_progress
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
-from reagent_lite.serving.counters import new_block
-from reagent_lite.serving.metrics import Metrics
-from reagent_lite.serving.options import TOKEN_VARIABLE, ServeOptions
-from reagent_lite.serving.service import Service
-from reagent_lite.serving.worker import run_worker, supervise
+from reagent_lite.serving.app import make_app
+from reagent_lite.serving.metrics import Metrics, new_block
+from reagent_lite.serving.service import TOKEN_VARIABLE, ServeOptions, Service
+
+_log = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 20  # for requests still open after the drain
+_KEEP_ALIVE_SECONDS = 75  # longer than the 60 s for which load balancers keep an idle connection
+_RESTART_SECONDS = 1.0
 
 
 def serve(
@@ -28,12 +47,25 @@ def serve(
     drain_seconds: int = 1,
     seed: int | None = None,
 ) -> None:
-    """Serve the bundle, and whatever later replaces it at that path, until SIGTERM or SIGINT.
+    """Serve a bundle over HTTP, and whatever replaces it at that path, until SIGTERM or SIGINT.
 
-    With `log_dir`, each decision and feedback is logged before it is answered; with `fsync`, on
-    the disk itself. A log file is closed at `rotate_mb` or after `rotate_seconds`. After a signal
-    the service is not ready but still answers for `drain_seconds`. `seed` fixes the exploratory
-    draws. Port 0 takes a free one. If REAGENT_LITE_TOKEN is set, callers must send it.
+    If REAGENT_LITE_TOKEN is set, callers must send it as a bearer token.
+
+    Args:
+        bundle: A bundle's folder, a link to one, or the run that holds it.
+        host: The address to listen on.
+        port: The port. 0 takes a free one, which is reported through `logging`.
+        workers: Processes that serve; at most one a core.
+        log_dir: Where each decision and feedback is logged before it is answered.
+        fsync: Answer only once the log is on the disk itself.
+        rotate_mb: The size at which a log file is closed.
+        rotate_seconds: The age at which a log file is closed.
+        drain_seconds: How long the service goes on answering, though not ready, after a signal.
+        seed: Fixes the exploratory draws, for tests.
+
+    Example:
+        >>> rl.show_progress()
+        >>> rl.serve("runs/first", log_dir="logs")
     """
     for name, is_valid, rule in (
         ("port", 0 <= port <= 65535, "from 0 to 65535"),
@@ -62,13 +94,15 @@ def serve(
         listener.listen(2048)
         address, port = listener.getsockname()[:2]
         if options.token is None and not ipaddress.ip_address(address).is_loopback:
-            warn(f"Anyone who can reach this port can use the service. Set {TOKEN_VARIABLE}.")
+            _log.warning(
+                "Anyone who can reach this port can use the service. Set %s.", TOKEN_VARIABLE
+            )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        note(f"Serving model {service.decider.manifest.model_version} at {url}")
+        _log.info("Serving model %s at %s", service.model.version, url)
         if workers == 1:
-            run_worker(service, listener)
+            _run_worker(service, listener)
         else:
-            supervise(options, workers, listener)
+            _supervise(options, workers, listener)
 
 
 def _token() -> str | None:
@@ -76,9 +110,9 @@ def _token() -> str | None:
     if token is None:
         return None
     token = token.strip()
-    # An empty one is a secret that failed to arrive, not a wish for an open service.
+    # An empty token is more likely a secret that failed to load than a wish for an open service.
     if not (token and token.isascii() and token.isprintable()):
-        raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII, not empty. Mend or unset it.")
+        raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII, not empty. Fix or unset it.")
     return token
 
 
@@ -98,3 +132,118 @@ def _bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
         ) from error
     return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        config = uvicorn.Config(
+            make_app(service),
+            ws="none",
+            lifespan="on",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=service.options.drain_seconds,
+            timeout_graceful_shutdown=_FINISH_SECONDS,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._service.draining = True
+        super().handle_exit(sig, frame)
+
+
+def _run_worker(service: Service, listener: socket.socket) -> None:
+    """Serve until SIGTERM or SIGINT, then drain."""
+    server = _Server(service)
+    gc.freeze()  # a full collection would otherwise stall requests to visit every imported module
+    # uvicorn raises the signal again once it has drained, which is an orderly end here.
+    with _handling_stop_signals(server.handle_exit):
+        server.run([listener])
+    gc.unfreeze()
+
+
+def _supervise(options: ServeOptions, workers: int, listener: socket.socket) -> None:
+    """Keep this many workers running until SIGTERM or SIGINT.
+
+    This takes the place of uvicorn's `--workers`. In a trial of uvicorn 0.58, its workers went on
+    serving, and held the port, after `kill -9` of their supervisor. It also has no way to hand a
+    replacement its predecessor's counters, or to fail `/readyz` while draining.
+    """
+    memory = [new_block(shared=True) for _ in range(workers)]
+    stop_signals: list[int] = []
+    started = 0
+
+    def start(number: int) -> BaseProcess:
+        nonlocal started
+        # With one seed, workers would all draw the same sequence.
+        own = options if options.seed is None else replace(options, seed=options.seed + started)
+        started += 1
+        process = multiprocessing.get_context("spawn").Process(
+            target=_worker_main, args=(own, memory, number, listener, is_shown())
+        )
+        process.start()
+        return process
+
+    processes: list[BaseProcess] = []
+    with _handling_stop_signals(lambda sig, _: stop_signals.append(sig)):
+        try:
+            processes.extend(map(start, range(workers)))
+            while not stop_signals:
+                for number, process in enumerate(processes):
+                    if process.is_alive():
+                        continue
+                    time.sleep(_RESTART_SECONDS)
+                    if not stop_signals:
+                        status = process.exitcode
+                        _log.warning("A worker ended with status %s; starting another.", status)
+                        processes[number] = start(number)
+                time.sleep(0.1)
+        finally:
+            listener.close()
+            for process in processes:
+                process.terminate()
+            deadline = time.monotonic() + options.drain_seconds + _FINISH_SECONDS + 5
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+                process.kill()
+
+
+def _worker_main(
+    options: ServeOptions,
+    memory: Sequence[Any],
+    number: int,
+    listener: socket.socket,
+    is_verbose: bool,
+) -> None:
+    show_progress(is_verbose)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl+C while loading
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        service = Service(options, Metrics(memory, number))
+    except InputError as error:
+        _log.warning("A worker cannot start. %s", error)
+        sys.exit(2)
+    _run_worker(service, listener)
+
+
+def _end_with_parent() -> None:
+    """A supervisor that is killed outright must not leave workers that hold its port."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextmanager
+def _handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    signals = [signal.SIGINT, signal.SIGTERM]
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {sig: signal.signal(sig, handler) for sig in signals if in_main}
+    try:
+        yield
+    finally:
+        for sig, before in previous.items():
+            signal.signal(sig, before)

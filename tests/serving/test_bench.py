@@ -10,6 +10,7 @@ from tests.serving.bundles import continuous_bundle, parametric_bundle
 from tests.serving.services import REQUEST
 
 
+@pytest.mark.slow
 def test_bench_measures_in_process_and_over_http(tmp_path, cli):
     result = cli("bench", parametric_bundle(tmp_path), "--seconds=0.1", "--rate=200", "--json")
     assert result.returncode == 0, result.stderr

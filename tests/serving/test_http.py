@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from reagent_lite.serving.messages import MAX_BATCH, MAX_BODY_BYTES, MAX_CANDIDATES
+from reagent_lite.serving.schemas import MAX_BATCH, MAX_BODY_BYTES, MAX_CANDIDATES
 from tests.serving.bundles import discrete_bundle
 from tests.serving.services import PATIENCE, REQUEST, rows, started
 
@@ -101,8 +101,13 @@ def batch(*requests):
 
 
 REFUSED = [
-    ("act", state('"age": "30"'), "state_features.age"),
-    ("act", state('"age": NaN'), "state_features.age"),
+    ("act", state('"age": "1,234"'), "state_features.age"),
+    ("act", state('"age": "01/02/2024"'), "state_features.age"),
+    ("act", state('"age": "thirty"'), "state_features.age"),
+    ("act", state('"age": "inf"'), "state_features.age"),
+    ("act", state('"age": "1e300"'), "state_features.age"),
+    ("act", state('"age": {"years": 1}'), "state_features.age"),
+    ("act", state('"age": ["x"]'), "state_features.age"),
     ("act", state('"age": -Infinity'), "state_features.age"),
     ("act", state('"age": 1e999'), "state_features.age"),
     ("act", state('"age": 1e300'), "state_features.age"),
@@ -112,7 +117,9 @@ REFUSED = [
     ("act", state('"plan": 1'), "state_features.plan"),
     ("act", state('"plan": "\\ud800"'), "state_features.plan"),
     ("act", state('"\\ud800": 1'), "state_features.\\ud800"),
-    ("act", state('"extra": {"a": 1}'), "state_features.extra"),
+    ("act", state('"extra": {"a": 1}, "extra.a": 2'), "state_features.extra.a"),
+    ("act", state('"extra": ' + "[" * 70 + "]" * 70), "state_features.extra"),
+    ("act", '{"state_features": "age"}', "state_features"),
     ("act", state(f'"extra": "{"x" * 5000}"'), "state_features.extra"),
     ("act", state('"extra": ' + "[" * 100_000), "body"),
     ("act", '{"state_features": {"Age": 1}}', "state_features"),
@@ -137,7 +144,11 @@ REFUSED = [
     ("act/batch", batch(*[state('"age": 1')] * (MAX_BATCH + 1)), "requests"),
     ("act/batch", batch(*[act(f'"possible_actions": {[0] * 5000}')] * 21), "requests"),
     ("act/batch", batch(state('"age": 1'), state('"age": "x"')), "requests[1].state_features.age"),
-    ("act/batch", batch(state('"age": 1'), state('"age": NaN')), "requests[1].state_features.age"),
+    (
+        "act/batch",
+        batch(state('"age": 1'), state('"age": 1e999')),
+        "requests[1].state_features.age",
+    ),
     ("act/batch", batch("{}"), "requests[0].state_features"),
     ("feedback", '{"reward": 1}', "decision_id"),
     ("feedback", '{"decision_id": "NaN", "reward": 1}', "decision_id"),
@@ -146,6 +157,7 @@ REFUSED = [
     ("feedback", '{"decision_id": "a", "reward": 1e300}', "reward"),
     ("feedback", '{"decision_id": "a", "reward": "1"}', "reward"),
     ("feedback", '{"decision_id": "a", "metrics": {"m": "x"}}', "metrics.m"),
+    ("feedback", '{"decision_id": "a", "metrics": {"m": NaN}}', "metrics.m"),
     ("feedback", '{"decision_id": "a", "metrics": {"m": 1, "M": 1}}', "metrics.M"),
     ("feedback", '{"decision_id": "a", "reward": 1, "terminal": "yes"}', "terminal"),
 ]
@@ -207,6 +219,7 @@ def test_the_examples_in_the_docs_work(service):
         assert service.http.post(path, json=example).status_code == 200
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_5xx_and_no_undocumented_answer(service, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import reagent_lite as rl
 from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature
 from reagent_lite.envs import notification
 from reagent_lite.envs.adapter import Adapter, make_env
-from reagent_lite.pipeline.train import train_offline
-from reagent_lite.serving.features import Encoder
+from reagent_lite.serving.encoding import FeatureMapEncoder
 from reagent_lite.timeline import build_timeline
 from tests.serving.bundles import STATE, continuous_bundle, discrete_bundle, parametric_bundle
 from tests.serving.services import eventually, point, started
@@ -51,6 +51,7 @@ def report_late(service, due):
             assert json.load(connection.getresponse()) == {"status": "logged"}
 
 
+@pytest.mark.slow
 def test_a_weak_policy_is_replaced_by_one_learned_from_its_logs(tmp_path, cli):
     weak = discrete_bundle(  # a rule of thumb that knows one feature, and often ignores it
         tmp_path / "weak",
@@ -76,7 +77,7 @@ def test_a_weak_policy_is_replaced_by_one_learned_from_its_logs(tmp_path, cli):
             "training": {"steps": 1_500, "n_step": 1, "candidates": 1},
             "policy": {"epsilon": 0.2},
         }
-        train_offline(logs, run, settings=settings)
+        rl.train_offline(logs, run, settings=settings)
         a_day(1_500, seed=10_000)
         # Over whole episodes, these few logs would leave too few effective ones for a verdict.
         options = "--policy", run, "--output", tmp_path / "gate", "--set", "cpe.horizon=8"
@@ -179,7 +180,7 @@ def test_the_timeline_reads_whatever_the_service_took(tmp_path, make, offers):
     logged = [found[decision["decision_id"]] for decision in first]
     assert [r["action_probability"] for r in logged] == [d["action_probability"] for d in first]
     # Training sees the very numbers that the served model saw.
-    served = [Encoder("", STATE).encode(state, [])[0] for state in AWKWARD_STATES]
+    served = [FeatureMapEncoder("", STATE).encode(state, [])[0] for state in AWKWARD_STATES]
     trained = encode_features(pa.array([row["state_features"] for row in logged]), STATE)
     np.testing.assert_array_equal(trained, np.array(served, np.float64))
 

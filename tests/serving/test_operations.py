@@ -49,6 +49,7 @@ def refuses_connections(url):
         return probe.connect_ex(("127.0.0.1", httpx.URL(url).port)) != 0
 
 
+@pytest.mark.slow
 def test_bundles_swap_under_load_on_every_worker_and_bad_ones_are_refused(tmp_path):
     old, new = discrete_bundle(tmp_path / "old"), discrete_bundle(tmp_path / "new", epsilon=0.6)
     corrupt, newer = (discrete_bundle(tmp_path / name, epsilon=0.9) for name in ("torn", "newer"))
@@ -103,6 +104,7 @@ def test_bundles_swap_under_load_on_every_worker_and_bad_ones_are_refused(tmp_pa
             assert service.metric("actions_total", action=action) == count
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_dead_worker_is_replaced_and_none_outlives_the_supervisor(tmp_path):
     with started(discrete_bundle(tmp_path), "--workers=2") as service:
@@ -138,7 +140,7 @@ def test_what_was_acknowledged_survives_kill_9(tmp_path):
     assert rows(tmp_path, "feedback")[0]["decision_id"] == decision["decision_id"]
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_sigterm_drains(tmp_path, workers):
     options = f"--workers={workers}", "--drain-seconds=3", "--log-dir", tmp_path
     with started(discrete_bundle(tmp_path / "b"), *options) as service:

@@ -9,13 +9,11 @@ import pytest
 
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.serving.counters import Block, new_block, totals
+from reagent_lite.serving.log import MAX_EXTRA_NAMES, FeatureTypes
 from reagent_lite.serving.log_file import LogFile
-from reagent_lite.serving.log_types import MAX_EXTRA_NAMES, LogTypes
-from reagent_lite.serving.messages import ActRequest, RequestError
-from reagent_lite.serving.metrics import Metrics
-from reagent_lite.serving.options import ServeOptions
-from reagent_lite.serving.service import Service
+from reagent_lite.serving.metrics import Block, Metrics, new_block, totals
+from reagent_lite.serving.schemas import ActRequest, RequestError
+from reagent_lite.serving.service import ServeOptions, Service
 from tests.serving.bundles import discrete_bundle
 from tests.serving.services import rows
 
@@ -35,13 +33,13 @@ def test_a_file_is_closed_at_its_age_and_replaced_if_removed(tmp_path):
     aging = log_file(tmp_path / "aging", max_seconds=0)
     for _ in range(2):
         aging.append(b"1\n")
-        aging.tend()
+        aging.maintain()
     assert len(list((tmp_path / "aging").iterdir())) == 2
 
     removed = log_file(tmp_path / "removed")
     removed.append(b"1\n")
     shutil.rmtree(tmp_path / "removed")
-    removed.tend()
+    removed.maintain()
     removed.append(b"2\n")
     removed.close()
     assert rows(tmp_path / "removed") == [2]
@@ -79,21 +77,21 @@ def test_an_idle_log_notices_a_full_disk(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         full = os.statvfs_result((4096, 4096, 1000, 0, 0, 0, 0, 0, 0, 255))
         patch.setattr(os, "statvfs", lambda _: full)
-        log.tend()
+        log.maintain()
     assert log.problem == "No space left on device"
-    log.tend()
+    log.maintain()
     assert log.problem is None
     assert not list(tmp_path.iterdir())
 
 
 def test_workers_agree_on_the_type_of_a_new_feature(tmp_path):
-    first, second = LogTypes(tmp_path), LogTypes(tmp_path)
+    first, second = FeatureTypes(tmp_path), FeatureTypes(tmp_path)
     assert first.admit("state_features", {"zip": "N1", "": 1, "a\0": 1}) == {"zip": "N1"}
     assert second.admit("state_features", {"zip": 10115, "ZIP": "x", "n": 1}) == {"n": 1}
     assert first.admit("state_features", {"n": "one", "zip": "N2"}) == {"zip": "N2"}
     numeric = Schema(state_features=[Feature(name="zip", low=0, high=1)], action_kind="discrete")
     with pytest.raises(InputError, match="'zip' as text"):
-        LogTypes(tmp_path).admit_model(numeric)
+        FeatureTypes(tmp_path).admit_model(numeric)
     flood = {f"id{number}": 1 for number in range(2 * MAX_EXTRA_NAMES)}
     assert len(second.admit("state_features", flood)) == MAX_EXTRA_NAMES - 2
 
@@ -104,7 +102,7 @@ def test_a_feature_that_training_saw_no_value_of_may_turn_out_to_be_text(tmp_pat
 
     async def send(*values):
         for value in values:
-            await service.decisions.submit(ActRequest({"coupon": value}))
+            await service.decide(ActRequest({"coupon": value}))
 
     asyncio.run(send("SPRING", 5))
     service.log.close()
@@ -114,7 +112,7 @@ def test_a_feature_that_training_saw_no_value_of_may_turn_out_to_be_text(tmp_pat
 def test_a_newer_log_folder_is_refused(tmp_path):
     (tmp_path / ".types").write_text('{"format_version": 2, "types": []}')
     with pytest.raises(InputError, match="format version 2"):
-        LogTypes(tmp_path).admit_model(Schema(state_features=[], action_kind="discrete"))
+        FeatureTypes(tmp_path).admit_model(Schema(state_features=[], action_kind="discrete"))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -123,11 +121,11 @@ def test_requests_of_one_turn_share_an_inference_and_fail_alone(tmp_path):
     service = service_of(bundle, tmp_path)
 
     async def together(*ages):
-        waits = [service.decisions.submit(ActRequest({"age": age})) for age in ages]
+        waits = [service.decide(ActRequest({"age": age})) for age in ages]
         return [type(result) for result in await asyncio.gather(*waits, return_exceptions=True)]
 
     assert asyncio.run(together(1, "x", 2, 3)) == [list, RequestError, list, list]
-    assert b"reagent_lite_inference_seconds_count 1.0" in service.metrics.text()
+    assert b"reagent_lite_inference_seconds_count 1.0" in service.metrics.render()
     assert asyncio.run(together(4, 1e6, 5)) == [list, ModelError, list]
     service.log.close()
     assert [row["state_features"]["age"] for row in rows(tmp_path)] == [1, 2, 3, 4, 5]
@@ -136,7 +134,7 @@ def test_requests_of_one_turn_share_an_inference_and_fail_alone(tmp_path):
 def test_one_worker_that_cannot_log_makes_all_unready():
     memory = [new_block(shared=False) for _ in range(2)]
     failing, other = Metrics(memory, 0), Metrics(memory, 1)
-    failing.set_state("log_problem", ("Disk quota exceeded",))
+    failing.set_gauge("log_problem", ("Disk quota exceeded",))
     assert other.log_problem() == "Disk quota exceeded"
     Metrics(memory, 0)  # its replacement starts afresh
     assert other.log_problem() is None

@@ -16,7 +16,7 @@ from reagent_lite.data.choices import Choices
 from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.serving.features import Encoder
+from reagent_lite.serving.encoding import FeatureMapEncoder
 from reagent_lite.serving.policy import Policy
 from tests.serving.bundles import continuous_bundle, discrete_bundle, parametric_bundle
 
@@ -157,7 +157,7 @@ COLUMNS = {
 )
 def test_requests_are_encoded_as_training_encodes_logs(states):
     features = [feature for feature, _ in COLUMNS.values()]
-    encoder = Encoder("state_features", features)
+    encoder = FeatureMapEncoder("state_features", features)
     served, logged = zip(*(encoder.encode(state, []) for state in states), strict=True)
     served = np.array(served, np.float64)
     np.testing.assert_array_equal(served, encode_features(pa.array(states), features))
@@ -179,28 +179,31 @@ def test_actions_named_by_numbers_may_be_sent_as_numbers(tmp_path):
 
 def test_a_model_without_features_takes_an_empty_state(tmp_path):
     policy = Policy(discrete_bundle(tmp_path, state=[], bias=[0, 0, 1], epsilon=0))
-    assert policy.act({})["action"] == policy.act({"any": 1})["action"] == "push"
+    assert (
+        policy.act()["action"]
+        == policy.act({})["action"]
+        == policy.act({"any": 1})["action"]
+        == "push"
+    )
 
 
 @pytest.mark.parametrize(
     ("state", "offered", "field"),
     [
-        ({"age": math.nan}, None, "state_features.age"),
+        ({"age": math.inf}, None, "state_features.age"),
         ({"age": 10**5000}, None, "state_features.age"),
         ({"age": np.zeros(2)}, None, "state_features.age"),
         ([30, 1, 0], None, "state_features"),
         (STATE, "push", "possible_actions"),
     ],
-    ids=["nan", "huge", "array", "list", "name"],
+    ids=["infinite", "huge", "array", "list", "name"],
 )
 def test_bad_arguments_are_named(policy, state, offered, field):
     with pytest.raises(InputError, match=f"^{field}: "):
         policy.act(state, offered)
 
 
-@pytest.mark.parametrize(
-    "offered", [None, ["red"], [{"sku": 1}], [{"price": None}], [{"price": ""}]]
-)
+@pytest.mark.parametrize("offered", [None, ["red"], [{"sku": 1}], [{"price": "low"}], [None]])
 def test_bad_candidates_are_named(tmp_path, offered):
     with pytest.raises(InputError, match=r"^possible_actions"):
         Policy(parametric_bundle(tmp_path)).act(STATE, offered)

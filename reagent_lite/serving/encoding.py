@@ -1,0 +1,346 @@
+"""A request's features and actions to a model's inputs.
+
+The rule for a value is in `data.values`. This module adds what is particular to requests: limits,
+errors that name the field, anomalies to count, and a fast path for plain values.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from reagent_lite.data.actions import Continuous, Discrete, Parametric
+from reagent_lite.data.schema import Feature, Schema
+from reagent_lite.data.values import (
+    EMPTY_TEXT,
+    MAX_DEPTH,
+    MAX_EXACT_INTEGER,
+    BadValueError,
+    FeatureEncoder,
+    Scalar,
+    Vocabulary,
+    flatten,
+    is_list,
+    to_scalar,
+)
+from reagent_lite.serving.schemas import (
+    MAX_CANDIDATES,
+    MAX_NUMBER,
+    MAX_TEXT,
+    ActRequest,
+    RequestError,
+    check_ids,
+    describe,
+)
+
+Features = dict[str, Any]
+Anomaly = tuple[Literal["missing", "unseen", "out_of_range", "unknown", "unlogged"], str, str]
+"""A value that is served but worth counting: the metric, the request's field, the feature."""
+
+_NO_RANGE = (0, math.inf, -math.inf)
+_CONTAINERS = (Mapping, list, tuple, np.ndarray)
+
+
+@dataclass(slots=True)
+class EncodedRequest:
+    """A request that passed its checks, as the model takes it and as the log keeps it."""
+
+    request: ActRequest
+    state: list[float]
+    candidates: list[Any]
+    """Indexes of discrete actions, or rows of parametric ones; empty for a continuous action."""
+    logged_state: Features
+    logged_candidates: list[Any]
+    anomalies: list[Anomaly]
+
+
+class RequestEncoder:
+    """Checks and encodes requests for one model. Its methods raise `RequestError`."""
+
+    def __init__(self, inputs: Schema) -> None:
+        self.states = FeatureMapEncoder("state_features", inputs.state_features)
+        self.actions: DiscreteActions | ParametricActions | ContinuousActions
+        match inputs.action_space:
+            case Discrete(names=names):
+                self.actions = DiscreteActions(list(names))
+            case Parametric(features=features):
+                self.actions = ParametricActions(features)
+            case Continuous():
+                self.actions = ContinuousActions()
+
+    def encode(self, request: ActRequest) -> EncodedRequest:
+        if request.mdp_id in EMPTY_TEXT or request.unit_id in EMPTY_TEXT:
+            check_ids(mdp_id=request.mdp_id, unit_id=request.unit_id)
+        anomalies: list[Anomaly] = []
+        raw_state = {} if request.state_features is None else request.state_features
+        try:
+            state, logged_state = self.states.encode(raw_state, anomalies)
+        except RequestError as error:
+            raise error.within("state_features") from None
+        candidates, logged_candidates = self.actions.encode(request.possible_actions, anomalies)
+        return EncodedRequest(
+            request, state, candidates, logged_state, logged_candidates, anomalies
+        )
+
+    def encode_batch(self, requests: Sequence[ActRequest]) -> list[EncodedRequest]:
+        encoded = []
+        for index, request in enumerate(requests):
+            try:
+                encoded.append(self.encode(request))
+            except RequestError as error:
+                raise error.within(f"requests[{index}]") from None
+        return encoded
+
+
+# One class for each action space. `encode` takes a request's `possible_actions`, and gives the
+# candidates as the model takes them and as the log keeps them.
+
+
+class DiscreteActions:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._indexes = {name: index for index, name in enumerate(names)}
+        self._vocabulary = Vocabulary(names)
+        self._all_indexes = list(range(len(names)))
+
+    def encode(self, actions: list[Any] | None, _: list[Anomaly]) -> tuple[list[Any], list[Any]]:
+        if actions is None:
+            return self._all_indexes, self._names
+        _check_count(actions)
+        chosen: dict[int, str] = {}
+        for position, action in enumerate(actions):
+            index = self._indexes.get(action) if type(action) is str else None
+            if index is None:
+                index = self._find(action, f"possible_actions[{position}]")
+            if index in chosen:
+                problem = f"repeats {describe(action)}. List each action once, by name, not a mask."
+                raise RequestError(f"possible_actions[{position}]", problem)
+            chosen[index] = self._names[index]
+        return list(chosen), list(chosen.values())
+
+    def _find(self, action: object, field: str) -> int:
+        try:
+            name = _within_limits(to_scalar(action), exact=True)
+        except BadValueError:
+            name = None
+        index = None if name is None else self._vocabulary.find(name)
+        if index is None:
+            examples = ", ".join(map(repr, self._names[:10]))
+            problem = f"{describe(action)} is not one of the model's actions, such as {examples}."
+            raise RequestError(field, problem)
+        return index
+
+
+class ParametricActions:
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self._encoder = FeatureMapEncoder("possible_actions", features, may_be_empty=True)
+
+    def encode(
+        self, candidates: list[Any] | None, anomalies: list[Anomaly]
+    ) -> tuple[list[Any], list[Any]]:
+        if candidates is None:
+            raise RequestError("possible_actions", "is required: a list of feature maps.")
+        _check_count(candidates)
+        rows, logged = [], []
+        for index, candidate in enumerate(candidates):
+            try:
+                row, features = self._encoder.encode(candidate, anomalies)
+            except RequestError as error:
+                raise error.within(f"possible_actions[{index}]") from None
+            rows.append(row)
+            logged.append(features)
+        return rows, logged
+
+
+class ContinuousActions:
+    def encode(self, actions: list[Any] | None, _: list[Anomaly]) -> tuple[list[Any], list[Any]]:
+        if actions is not None:
+            raise RequestError("possible_actions", "must be left out: the action is continuous.")
+        return [], []
+
+
+class FeatureMapEncoder:
+    """Encodes the features of a state, or of a candidate. An error's field is a feature's name."""
+
+    def __init__(
+        self, field: str, features: Sequence[Feature], *, may_be_empty: bool = False
+    ) -> None:
+        self.features = features
+        self.columns = {feature.name: column for column, feature in enumerate(features)}
+        self.parents = {parent for name in self.columns for parent in _parents(name)}
+        """The maps and lists that hold nested features: `user`, for the feature `user.age`."""
+        self._field = field
+        self._may_be_empty = may_be_empty
+        self._encoders = [FeatureEncoder(feature) for feature in features]
+        self._ranges = {
+            feature.name: (column, *_exact_range(feature))
+            for column, feature in enumerate(features)
+            if feature.kind == "number"
+        }
+        self._codes = {
+            (feature.name, category): (column, code)
+            for column, feature in enumerate(features)
+            for code, category in enumerate(feature.categories or ())
+        }
+        self._all_missing = [math.nan] * len(features)
+        self._missing: list[Anomaly] = [("missing", field, feature.name) for feature in features]
+        self._unknown: Anomaly = ("unknown", field, "")
+
+    def encode(self, raw: object, anomalies: list[Anomaly]) -> tuple[list[float], Features]:
+        """The model's row, and the features to log: flat, and each as the model read it."""
+        features = raw if type(raw) is dict else self.flatten(raw)
+        row, others = self._encode_plain_values(features)
+        if not others and len(features) == len(row):
+            return row, features
+        if any(type(name) is not str or isinstance(features[name], _CONTAINERS) for name in others):
+            features = self.flatten(features)
+            row, others = self._encode_plain_values(features)
+
+        logged = dict(features)
+        unknown = 0
+        for name in others:
+            column = self.columns.get(name)
+            if column is not None:
+                row[column], logged[name] = self.encode_value(column, features[name], anomalies)
+            else:
+                logged[name] = self._read_unknown(name, features[name])
+                unknown += name not in self.parents
+                anomalies.append(self._unknown)
+        if row and unknown == len(features) and (unknown or not self._may_be_empty):
+            raise self.no_known_feature()
+        if any(map(math.isnan, row)):
+            anomalies += [self._missing[column] for column, x in enumerate(row) if math.isnan(x)]
+        return row, logged
+
+    def encode_value(
+        self, column: int, raw: object, anomalies: list[Anomaly]
+    ) -> tuple[float, Scalar]:
+        """The model's input, and the value to log, for any raw value of a known feature."""
+        if raw is None:
+            return math.nan, None
+        encoder = self._encoders[column]
+        feature = encoder.feature
+        try:
+            value = _within_limits(to_scalar(raw), exact=feature.categories is not None)
+            number, logged = encoder.encode(value)
+            logged = _within_limits(logged)  # text may have spelled a number beyond them
+        except BadValueError as error:
+            raise RequestError(feature.name, error.problem) from None
+        if logged is None:
+            return number, None
+        if feature.categories is None:
+            if feature.kind is None:
+                anomalies.append(self._unknown)
+            elif not _in_range(number, feature):
+                anomalies.append(("out_of_range", self._field, feature.name))
+        elif number == feature.unseen_code:
+            # Where no category is a numeric code, a number is more likely a caller's mistake.
+            if not isinstance(value, str) and encoder.vocabulary.has_only_words:
+                problem = f"is a category and must be text, not {describe(raw)}."
+                raise RequestError(feature.name, problem)
+            anomalies.append(("unseen", self._field, feature.name))
+        return number, logged
+
+    def flatten(self, raw: Any) -> Features:
+        """Nested features by dotted name. A known feature cannot itself be a map or a list."""
+        if not isinstance(raw, Mapping) and hasattr(raw, "items"):  # a row of a DataFrame
+            raw = dict(raw.items())
+        try:
+            flat = flatten(raw)
+        except BadValueError as error:
+            raise RequestError(error.name, error.problem) from None
+        for name in flat:
+            if name in self.columns or (isinstance(raw, Mapping) and name in raw):
+                continue
+            for parent in _parents(name):
+                if parent in self.columns and self.features[self.columns[parent]].kind:
+                    raise RequestError(parent, "must be a single value, not a list or a map.")
+        return flat
+
+    def no_known_feature(self) -> RequestError:
+        examples = ", ".join(repr(feature.name) for feature in self.features[:5])
+        return RequestError("", f"has no feature that the model knows, such as {examples}.")
+
+    def _read_unknown(self, name: str, raw: object) -> Scalar:
+        """The value to log for a feature that the model does not know."""
+        if is_list(raw):  # of text or of maps, since `flatten` left it: that is no feature
+            return None
+        if name in self.parents and isinstance(raw, str) and raw.startswith(("[", "{")):
+            raise RequestError(name, "must be a list or a map, not text that spells one.")
+        try:
+            return _within_limits(to_scalar(raw))
+        except BadValueError as error:
+            raise RequestError(name, error.problem) from None
+
+    def _encode_plain_values(self, features: Features) -> tuple[list[float], list[str]]:
+        """Fill in numbers within their range and known categories, and list the other names.
+
+        Nearly every value is one of these, and a call to `encode_value` costs ten times as much.
+        """
+        row = self._all_missing.copy()
+        others = []
+        find_range = self._ranges.get
+        for name, value in features.items():
+            column, low, high = find_range(name, _NO_RANGE)
+            kind = type(value)
+            if (kind is float or kind is int or kind is bool) and low <= value <= high:
+                row[column] = value
+            elif kind is str and (found := self._codes.get((name, value))):
+                row[found[0]] = found[1]
+            else:
+                others.append(name)
+        return row, others
+
+
+def to_action_list(actions: Any) -> list[Any]:
+    """`possible_actions` from any Python container of actions."""
+    if type(actions) is list:
+        return actions
+    if hasattr(actions, "columns"):  # a DataFrame, with a candidate in each row
+        return list(actions.to_dict("records"))
+    if isinstance(actions, str | bytes | Mapping) or not isinstance(actions, Iterable):
+        raise RequestError("possible_actions", f"must be a list, not {describe(actions)}.")
+    return list(actions)
+
+
+def _parents(name: str) -> list[str]:
+    """`a` and `a.b`, for `a.b.c`."""
+    parts = name.split(".", MAX_DEPTH)
+    return [".".join(parts[:length]) for length in range(1, len(parts))]
+
+
+def _exact_range(feature: Feature) -> tuple[float, float]:
+    """The part of the training range in which an integer needs no rounding."""
+    low = -math.inf if feature.low is None else feature.low
+    high = math.inf if feature.high is None else feature.high
+    return max(low, -MAX_EXACT_INTEGER), min(high, MAX_EXACT_INTEGER)
+
+
+def _in_range(number: float, feature: Feature) -> bool:
+    if feature.low is not None and number < feature.low:
+        return False
+    return feature.high is None or number <= feature.high
+
+
+def _within_limits(value: Scalar, *, exact: bool = False) -> Scalar:
+    """The value, if a request may hold it. Unless `exact`, a huge integer becomes a float."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT:
+            raise BadValueError(f"is longer than {MAX_TEXT:,} characters.")
+        return value
+    if abs(value) > MAX_NUMBER:
+        raise BadValueError(
+            f"must be finite and within ±{MAX_NUMBER:g}, not {describe(value)}. "
+            "Send null for a missing value."
+        )
+    return value if exact or abs(value) <= MAX_EXACT_INTEGER else float(value)
+
+
+def _check_count(actions: list[Any]) -> None:
+    if not 0 < len(actions) <= MAX_CANDIDATES:
+        problem = f"must hold from 1 to {MAX_CANDIDATES:,} actions, not {len(actions):,}."
+        raise RequestError("possible_actions", problem)

@@ -1,0 +1,158 @@
+"""`Policy.probabilities`: a DataFrame of states, encoded a column at a time and scored in bulk.
+
+This is the one serving module that imports pandas. It is loaded on first use.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from reagent_lite.arrays import Floats, Ints, offsets_of, owners_of
+from reagent_lite.data.actions import Discrete
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.values import is_list
+from reagent_lite.errors import InputError
+from reagent_lite.serving.encoding import FeatureMapEncoder, to_action_list
+from reagent_lite.serving.models import CANDIDATES_PER_INFERENCE, Model
+from reagent_lite.serving.schemas import MAX_NUMBER, RequestError
+
+_log = logging.getLogger(__name__)
+
+
+def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any:
+    """See `Policy.probabilities`."""
+    space = model.bundle.action_space
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(
+            f"probabilities takes a pandas DataFrame, not a {type(frame).__name__}. "
+            "For one state, use act."
+        )
+    if not space.finite:
+        raise InputError(
+            "This policy's action is continuous, so it has a density and no table of "
+            "probabilities. Use act_batch to draw actions."
+        )
+    states = _encode_states(model.encoder.states, frame)
+    if possible_actions is None and "possible_actions" in frame.columns:
+        possible_actions = frame["possible_actions"]
+    candidates, list_of_row = _encode_candidates(model, frame, possible_actions)
+
+    widest = int(np.diff(candidates.offsets).max(initial=1))
+    columns = list(space.names) if isinstance(space, Discrete) else range(widest)
+    table = np.zeros((len(frame), len(columns)))
+    step = max(CANDIDATES_PER_INFERENCE // len(columns), 1)
+    for start in range(0, len(frame), step):
+        rows = slice(start, start + step)
+        choices = candidates.take(list_of_row[rows])
+        q_values, probabilities = model.bundle.score(states[rows], choices)
+        model.check_finite(q_values.sum() + probabilities.sum())
+        owners = owners_of(choices.offsets)
+        if isinstance(space, Discrete):
+            table[start + owners, choices.candidates] = probabilities
+        else:
+            table[start + owners, np.arange(len(owners)) - choices.offsets[owners]] = probabilities
+    return pd.DataFrame(table, index=frame.index, columns=columns)
+
+
+def _encode_states(encoder: FeatureMapEncoder, frame: Any) -> Floats:
+    """[rows, features]"""
+    states = np.full((len(frame), len(encoder.features)), np.nan)
+    found = set()
+    for name, values in _flat_columns(encoder, frame):
+        if name in found:
+            raise InputError(f"The frame has two columns for the feature {name!r}. Drop one.")
+        found.add(name)
+        column = encoder.columns[name]
+        states[:, column] = _encode_column(encoder, column, values)
+    absent = [name for name in encoder.columns if name not in found]
+    if absent and len(frame):
+        if not found:
+            raise InputError(f"The frame {encoder.no_known_feature()}")
+        _log.warning(
+            "The frame has no column for %d of the model's features, such as %s. "
+            "They count as missing.",
+            len(absent),
+            ", ".join(map(repr, absent[:5])),
+        )
+    return states
+
+
+def _flat_columns(encoder: FeatureMapEncoder, frame: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the Series of each of the model's features that the frame holds."""
+    for label, values in frame.items():
+        name = str(label)
+        if name not in encoder.columns:
+            name = name.removeprefix("state_features.")  # as a flat log names them
+        if name in encoder.columns:
+            yield name, values
+        elif name in encoder.parents or name == "state_features":
+            rows = []
+            for index, cell in values.items():
+                try:
+                    rows.append(_flatten_cell(encoder, name, cell))
+                except RequestError as error:
+                    raise _in_row(index, error) from None
+            for inner in encoder.columns.keys() & set(chain.from_iterable(rows)):
+                yield inner, pd.Series([row.get(inner) for row in rows], frame.index, dtype=object)
+
+
+def _flatten_cell(encoder: FeatureMapEncoder, name: str, cell: object) -> dict[str, Any]:
+    if isinstance(cell, Mapping) or is_list(cell):
+        return encoder.flatten({name: cell} if name in encoder.parents else cell)
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        raise RequestError(name, "must be a list or a map, not text that spells one.")
+    return {}
+
+
+def _encode_column(encoder: FeatureMapEncoder, column: int, values: Any) -> Floats:
+    if encoder.features[column].categories is None and values.dtype.kind in "biuf":
+        numbers: Floats = values.to_numpy(np.float64, na_value=np.nan)
+        if not (np.abs(numbers) > MAX_NUMBER).any():  # or else the loop below names the row
+            return numbers
+    if values.dtype == object:  # pandas would take True for 1, and cannot hash a list
+        codes, distinct = np.arange(len(values)), values
+    else:
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    encoded = np.empty(len(distinct))
+    for code, value in enumerate(distinct):
+        try:
+            encoded[code] = encoder.encode_value(column, value, [])[0]
+        except RequestError as error:
+            raise _in_row(values.index[np.argmax(codes == code)], error) from None
+    return encoded.take(codes)
+
+
+def _encode_candidates(model: Model, frame: Any, possible_actions: Any) -> tuple[Choices, Ints]:
+    """Lists of encoded candidates, and which of those lists each row has."""
+
+    def encode(actions: object) -> list[Any]:
+        is_absent = pd.api.types.is_scalar(actions) and pd.isna(actions)
+        return model.encoder.actions.encode(None if is_absent else to_action_list(actions), [])[0]
+
+    if isinstance(possible_actions, pd.Series):
+        if not possible_actions.index.equals(frame.index):
+            raise InputError(
+                "possible_actions is a Series, so it must have the frame's index. "
+                "For the same actions in every row, give a list."
+            )
+        lists = []
+        for index, actions in possible_actions.items():
+            try:
+                lists.append(encode(actions))
+            except RequestError as error:
+                raise _in_row(index, error) from None
+        list_of_row = np.arange(len(frame))
+    else:
+        lists = [encode(possible_actions)]
+        list_of_row = np.zeros(len(frame), np.int64)
+    dtype = np.int64 if isinstance(model.bundle.action_space, Discrete) else np.float64
+    offsets = offsets_of(np.array([len(actions) for actions in lists], np.int64))
+    return Choices(offsets, np.array(list(chain.from_iterable(lists)), dtype)), list_of_row
+
+
+def _in_row(index: object, error: RequestError) -> InputError:
+    return InputError(f"Row {index} of the frame: {error}")
