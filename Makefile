@@ -34,5 +34,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable '.[spark,dev]'
+	$(PIP) --editable '.[spark,minari,dev]'
 	@touch $@ .venv/.product
