@@ -47,6 +47,7 @@ MAX_DEPTH = 64
 """Levels of maps and lists within a state or a candidate."""
 
 _BOOLEAN_LETTERS = {"t": True, "y": True, "f": False, "n": False}
+_NUMPY_TYPES = (np.generic, np.ndarray)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -181,7 +182,7 @@ def to_scalar(value: Any) -> Scalar:
     """A Python, NumPy or pandas value as a JSON scalar. Times and durations become seconds."""
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, _NUMPY_TYPES) and value.ndim == 0:
         if value.dtype.kind in "Mm":  # at nanoseconds, `tolist` would give a bare integer
             value = value.astype(f"{value.dtype.kind}8[us]")
         value = value.tolist()

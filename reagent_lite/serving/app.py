@@ -1,7 +1,7 @@
 """The HTTP routes.
 
-The three that take a body are plain ASGI endpoints on the FastAPI router: FastAPI's own request
-handling would cost several times the decision. `openapi` describes them.
+The three that take a body are plain ASGI endpoints, called ahead of FastAPI's middleware and
+router, whose request handling would cost several times the decision. `openapi` describes them.
 """
 
 import asyncio
@@ -71,14 +71,20 @@ def make_app(service: Service) -> ASGIApp:
         openapi_url=None,
         redirect_slashes=False,
     )
-    for path, handle in ("/v1/act", act), ("/v1/act/batch", act_batch), ("/v1/feedback", feedback):
-        app.router.routes.append(
-            Route(path, _PostEndpoint(path, handle, service.metrics), methods=["POST"])
-        )
+    handlers = {"/v1/act": act, "/v1/act/batch": act_batch, "/v1/feedback": feedback}
+    endpoints = {path: _PostEndpoint(path, handlers[path], service.metrics) for path in handlers}
+    for path, endpoint in endpoints.items():  # so that the router answers other methods with 405
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     _add_operations(app, service)
     openapi.add_docs(app, service)
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        is_post = scope["type"] == "http" and scope["method"] == "POST"
+        endpoint = endpoints.get(scope["path"], app) if is_post else app
+        await endpoint(scope, receive, send)
+
     token = service.options.token
-    return app if token is None else _RequireToken(app, token, service.metrics)
+    return dispatch if token is None else _RequireToken(dispatch, token, service.metrics)
 
 
 def _add_operations(app: FastAPI, service: Service) -> None:

@@ -7,6 +7,9 @@ errors that name the field, anomalies to count, and a fast path for plain values
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
+from itertools import compress
+from types import NoneType
 from typing import Any, Literal
 
 import numpy as np
@@ -40,7 +43,8 @@ Anomaly = tuple[Literal["missing", "unseen", "out_of_range", "unknown", "unlogge
 """A value that is served but worth counting: the metric, the request's field, the feature."""
 
 _NO_RANGE = (0, math.inf, -math.inf)
-_CONTAINERS = (Mapping, list, tuple, np.ndarray)
+_NUMBERS = (float, int)
+_NEVER_NESTED = (str, int, float, NoneType, np.generic, date)
 
 
 @dataclass(slots=True)
@@ -194,11 +198,13 @@ class FeatureMapEncoder:
         row, others = self._encode_plain_values(features)
         if not others and len(features) == len(row):
             return row, features
-        if any(type(name) is not str or isinstance(features[name], _CONTAINERS) for name in others):
-            features = self.flatten(features)
-            row, others = self._encode_plain_values(features)
+        for name in others:
+            if type(name) is not str or not isinstance(features[name], _NEVER_NESTED):
+                features = self.flatten(features)
+                row, others = self._encode_plain_values(features)
+                break
 
-        logged = dict(features)
+        logged = features.copy()
         unknown = 0
         for name in others:
             column = self.columns.get(name)
@@ -210,8 +216,7 @@ class FeatureMapEncoder:
                 anomalies.append(self._unknown)
         if row and unknown == len(features) and (unknown or not self._may_be_empty):
             raise self.no_known_feature()
-        if any(map(math.isnan, row)):
-            anomalies += [self._missing[column] for column, x in enumerate(row) if math.isnan(x)]
+        anomalies += compress(self._missing, map(math.isnan, row))
         return row, logged
 
     def encode_value(
@@ -223,7 +228,11 @@ class FeatureMapEncoder:
         encoder = self._encoders[column]
         feature = encoder.feature
         try:
-            value = _within_limits(to_scalar(raw), exact=feature.categories is not None)
+            value = to_scalar(raw)
+            _, low, high = self._ranges.get(feature.name, _NO_RANGE)
+            if isinstance(value, _NUMBERS) and low <= value <= high:  # as NumPy's mostly are
+                return value, value
+            value = _within_limits(value, exact=feature.categories is not None)
             number, logged = encoder.encode(value)
             logged = _within_limits(logged)  # text may have spelled a number beyond them
         except BadValueError as error:
@@ -265,13 +274,13 @@ class FeatureMapEncoder:
 
     def _read_unknown(self, name: str, raw: object) -> Scalar:
         """The value to log for a feature that the model does not know."""
-        if is_list(raw):  # of text or of maps, since `flatten` left it: that is no feature
-            return None
         if name in self.parents and isinstance(raw, str) and raw.startswith(("[", "{")):
             raise RequestError(name, "must be a list or a map, not text that spells one.")
         try:
             return _within_limits(to_scalar(raw))
         except BadValueError as error:
+            if is_list(raw):  # of text or of maps, since `flatten` left it: that is no feature
+                return None
             raise RequestError(name, error.problem) from None
 
     def _encode_plain_values(self, features: Features) -> tuple[list[float], list[str]]:

@@ -247,6 +247,26 @@ class FeatureTypes:
     def admit(self, column: Column, features: Features) -> Features:
         """Those of the features that can be logged. New names are recorded, while there is room."""
         types = self._stored.types.get(column, {})
+        if not features.keys() <= types.keys():
+            types = self._record_new_names(column, features)
+        kept = {}
+        for name, value in features.items():
+            kind = types.get(name)
+            if type(value) is not str:
+                if kind == "number" or (kind == "text" and value is None):
+                    kept[name] = value
+            elif kind == "text":
+                kept[name] = value
+            elif kind == "number":
+                with suppress(BadValueError):
+                    number = parse_number(value)
+                    if number is None or abs(number) <= MAX_NUMBER:
+                        kept[name] = number
+        return kept
+
+    def _record_new_names(self, column: Column, features: Features) -> dict[str, Kind]:
+        """Returns the column's types, with those of the new names that could be added."""
+        types = self._stored.types.get(column, {})
         new = {name: _first_kind(features[name]) for name in features if name not in types}
         new_kinds = {name: kind for name, kind in new.items() if kind}
         if new_kinds and _addable(new_kinds, self._stored, column):
@@ -255,19 +275,7 @@ class FeatureTypes:
                 types = stored.types.setdefault(column, {})
                 types |= {name: new_kinds[name] for name in names}
                 stored.extra_names[column] = stored.extra_names.get(column, 0) + len(names)
-        kept = {}
-        for name, value in features.items():
-            kind = types.get(name)
-            if kind == "number" and isinstance(value, str):
-                try:
-                    value = parse_number(value)
-                except BadValueError:
-                    continue
-                if value is not None and abs(value) > MAX_NUMBER:
-                    continue
-            if kind == "number" or (kind == "text" and (value is None or isinstance(value, str))):
-                kept[name] = value
-        return kept
+        return types
 
     @contextmanager
     def _updating(self) -> Iterator[_StoredTypes]:

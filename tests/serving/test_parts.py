@@ -96,6 +96,16 @@ def test_workers_agree_on_the_type_of_a_new_feature(tmp_path):
     assert len(second.admit("state_features", flood)) == MAX_EXTRA_NAMES - 2
 
 
+def test_an_unknown_feature_is_logged_as_training_would_read_it(tmp_path):
+    types = FeatureTypes(tmp_path)
+    first = {"since": "1970-01-02", "score": "NULL", "note": "1970-01-02 or so"}
+    assert types.admit("state_features", first) == {"since": 86400, "note": "1970-01-02 or so"}
+    assert types.admit("state_features", {"score": 2}) == {"score": 2}
+    later = {"since": "N/A", "score": "2.5", "note": "1970-01-02"}
+    assert types.admit("state_features", later) == later | {"since": None, "score": 2.5}
+    assert types.admit("state_features", {"since": "1,234", "score": "inf"}) == {}
+
+
 def test_a_feature_that_training_saw_no_value_of_may_turn_out_to_be_text(tmp_path):
     bundle = discrete_bundle(tmp_path / "bundle", state=[Feature(name="coupon")], bias=[0, 0, 1])
     service = service_of(bundle, tmp_path)
