@@ -45,7 +45,10 @@ MAX_EXACT_INTEGER = 2**53
 """A float64 holds every integer up to this one."""
 MAX_DEPTH = 64
 """Levels of maps and lists within a state or a candidate."""
+MAX_FEATURES = 20_000
+"""Features in a state or a candidate."""
 
+_MAX_PREFIX = 256
 _BOOLEAN_LETTERS = {"t": True, "y": True, "f": False, "n": False}
 _NUMPY_TYPES = (np.generic, np.ndarray)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -252,25 +255,33 @@ def flatten(features: Any) -> dict[str, Any]:
     A list of numbers gives `name.0`, `name.1` and so on, or at the top level `0`, `1` and so on.
     A list that holds text or maps is no feature, and is returned whole under its name.
     """
-    flat: dict[str, Any] = {}
-
-    def add(container: Any, prefix: str, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise BadValueError(f"is nested more than {MAX_DEPTH} deep.", prefix.partition(".")[0])
-        items = container.items() if isinstance(container, Mapping) else enumerate(container)
-        for key, value in items:
-            name = f"{prefix}{key}"
-            if isinstance(value, Mapping) or is_vector(value):
-                add(value, f"{name}.", depth + 1)
-            elif name in flat:
-                raise BadValueError("is given twice.", name)
-            else:
-                flat[name] = value
-
     if not (isinstance(features, Mapping) or is_vector(features)):
         raise BadValueError("must be a map from name to value, or a list of numbers.")
-    add(features, "", 1)
+    flat: dict[str, Any] = {}
+    _flatten_into(flat, features, "", depth=1)
     return flat
+
+
+def _flatten_into(flat: dict[str, Any], container: Any, prefix: str, depth: int) -> None:
+    outermost = prefix.partition(".")[0]
+    if depth > MAX_DEPTH:
+        raise BadValueError(f"is nested more than {MAX_DEPTH} deep.", outermost)
+    # Each item repeats the prefix, so without limits a small request could take gigabytes.
+    if len(prefix) > _MAX_PREFIX:
+        raise BadValueError(f"has a nested name of over {_MAX_PREFIX} characters.", outermost)
+    if len(flat) + len(container) > MAX_FEATURES:
+        raise BadValueError(f"brings the features to more than {MAX_FEATURES:,}.", outermost)
+    if isinstance(container, np.ndarray) and container.dtype.kind in "biuf":
+        container = container.tolist()
+    items = container.items() if isinstance(container, Mapping) else enumerate(container)
+    for key, value in items:
+        name = f"{prefix}{key}"
+        if type(value) is not float and (isinstance(value, Mapping) or is_vector(value)):
+            _flatten_into(flat, value, f"{name}.", depth + 1)
+        elif name in flat:
+            raise BadValueError("is given twice.", name)
+        else:
+            flat[name] = value
 
 
 def is_list(value: object) -> bool:
@@ -280,7 +291,9 @@ def is_list(value: object) -> bool:
 
 def is_vector(value: Any) -> bool:
     """Whether the value is a list whose items are features: it holds no text and no map."""
-    return is_list(value) and not any(isinstance(item, str | Mapping) for item in value)
+    if not is_list(value):
+        return False
+    return not any(issubclass(kind, str | Mapping) for kind in set(map(type, value)))
 
 
 def to_microseconds(moment: datetime) -> int:

@@ -263,7 +263,7 @@ class FeatureMapEncoder:
         for name in flat:
             if name in self.columns or (isinstance(raw, Mapping) and name in raw):
                 continue
-            for parent in _parents(name):
+            for parent in _parents(name):  # of a nested feature that the model does not know
                 if parent in self.columns and self.features[self.columns[parent]].kind:
                     raise RequestError(parent, "must be a single value, not a list or a map.")
         return flat

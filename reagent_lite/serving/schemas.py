@@ -241,6 +241,7 @@ def _parse_int(digits: str) -> int | float:
 
 def _check_json(value: object, path: str, depth: int) -> None:
     """Refuse what the standard library's parser takes and a JSON log cannot hold."""
+    path = path[: 2 * MAX_NAME]  # it is copied for every item below
     if isinstance(value, float) and math.isinf(value):
         raise RequestError(path or "body", "must be finite. Send null for a missing value.")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):

@@ -119,6 +119,8 @@ REFUSED = [
     ("act", state('"\\ud800": 1'), "state_features.\\ud800"),
     ("act", state('"extra": {"a": 1}, "extra.a": 2'), "state_features.extra.a"),
     ("act", state('"extra": ' + "[" * 70 + "]" * 70), "state_features.extra"),
+    ("act", state(f'"extra": {[0] * 20_000}'), "state_features.extra"),
+    ("act", state(f'"extra": {{"{"n" * 300}": [1]}}'), "state_features.extra"),
     ("act", '{"state_features": "age"}', "state_features"),
     ("act", state(f'"extra": "{"x" * 5000}"'), "state_features.extra"),
     ("act", state('"extra": ' + "[" * 100_000), "body"),

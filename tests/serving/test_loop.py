@@ -98,6 +98,7 @@ def transitions_of(logs, folder):
     return manifest, {row["decision_id"]: row for row in pq.read_table(folder).to_pylist()}
 
 
+@pytest.mark.slow
 def test_retries_resent_feedback_and_torn_lines_are_resolved(tmp_path):
     logs = tmp_path / "logs"
     with started(discrete_bundle(tmp_path / "bundle"), "--log-dir", logs) as service:
@@ -140,6 +141,7 @@ AWKWARD_STATES = [
 AWKWARD_IDS = ["007", 7, "NA", "null", " ", "a\nb", "1e5", 10**30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "offers"),
     [
