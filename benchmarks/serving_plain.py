@@ -22,6 +22,9 @@ def make_app(bundle: str) -> FastAPI:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(str(folder / GRAPH_FILE), options)
+    codes = {
+        f.name: {c: i for i, c in enumerate(f.categories or ())} for f in inputs.state_features
+    }
     app = FastAPI()
 
     @app.post("/v1/act")
@@ -29,7 +32,9 @@ def make_app(bundle: str) -> FastAPI:
         row = []
         for feature in inputs.state_features:
             value = request.state_features.get(feature.name, np.nan)
-            row.append(feature.code(value) if isinstance(value, str) else value)
+            if isinstance(value, str):
+                value = codes[feature.name].get(value, len(codes[feature.name]))
+            row.append(value)
         q_values = session.run(None, {"state": np.array([row], np.float64)})[0][0]
         best = inputs.actions[q_values.argmax()]
         action = random.choice(inputs.actions) if random.random() < 0.05 else best

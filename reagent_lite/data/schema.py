@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -42,18 +41,6 @@ class Feature(BaseModel):
         if self.categories is not None:
             return "text"
         return None if self.low is None and self.high is None else "number"
-
-    @cached_property
-    def _codes(self) -> dict[str, int]:
-        return {category: code for code, category in enumerate(self.categories or ())}
-
-    @property
-    def unseen_code(self) -> int:
-        return len(self._codes)
-
-    def code(self, category: str) -> int:
-        """The category's index in the vocabulary, or `unseen_code`."""
-        return self._codes.get(category, self.unseen_code)
 
 
 class Schema(BaseModel):

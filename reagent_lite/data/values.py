@@ -125,7 +125,7 @@ class FeatureEncoder:
         text = to_text(value).strip()
         if text in self._missing_words:
             return math.nan, None
-        return self.feature.unseen_code, text
+        return len(self.vocabulary.names), text
 
     def _read_number(self, text: str) -> bool | float | None:
         if self._is_boolean and text.strip().lower() in _BOOLEAN_LETTERS:
@@ -148,9 +148,10 @@ class Vocabulary:
     def find(self, value: bool | int | float | str) -> int | None:
         """The index of the name that is written as the value is, or else that means the same."""
         text = to_text(value)
-        for spelling in (text, text.strip()):
-            if spelling in self._by_name:
-                return self._by_name[spelling]
+        if text in self._by_name:
+            return self._by_name[text]
+        if text.strip() in self._by_name:
+            return self._by_name[text.strip()]
         if not isinstance(value, str):
             return self._by_number.get(value)
         # pandas writes 7 as 7.0 as soon as a value in its column is missing.

@@ -1,7 +1,7 @@
-"""The HTTP routes.
+"""The HTTP routes, and their OpenAPI document.
 
 The three that take a body are plain ASGI endpoints, called ahead of FastAPI's middleware and
-router, whose request handling would cost several times the decision. `openapi` describes them.
+router, whose request handling would cost several times the decision. `_openapi` describes them.
 """
 
 import asyncio
@@ -14,28 +14,50 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reagent_lite.bundle.manifest import BundleManifest
+from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.serving import openapi
 from reagent_lite.serving.log import TYPES_FILE
 from reagent_lite.serving.metrics import Metrics
 from reagent_lite.serving.schemas import (
     MAX_BODY_BYTES,
     ActRequest,
     BatchRequest,
+    Decision,
+    Decisions,
     Feedback,
+    Logged,
+    Refusal,
     RequestError,
     decode,
+    example_request,
 )
 from reagent_lite.serving.service import Service
 
 _encode = msgspec.json.Encoder().encode
 _JSON = (b"content-type", b"application/json")
 _TOO_LARGE = f"is larger than {MAX_BODY_BYTES // 2**20} MiB."
+_OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+"""These need no token, and say nothing of the model where one is set."""
+
+_POSTS = {
+    "/v1/act": ("act", "Choose an action", ActRequest, Decision),
+    "/v1/act/batch": ("act_batch", "Choose an action in several states", BatchRequest, Decisions),
+    "/v1/feedback": ("feedback", "Log what a decision earned", Feedback, Logged),
+}
+_REFUSALS = {
+    "400": "The body is not JSON.",
+    "413": "The body is too large.",
+    "422": "A field is wrong.",
+    "503": "The log cannot be written.",
+}
 
 
 def make_app(service: Service) -> ASGIApp:
@@ -76,7 +98,6 @@ def make_app(service: Service) -> ASGIApp:
     for path, endpoint in endpoints.items():  # so that the router answers other methods with 405
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     _add_operations(app, service)
-    openapi.add_docs(app, service)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
@@ -107,6 +128,15 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     @app.get("/metrics", summary="Prometheus text", response_class=Response, responses=text)
     async def metrics() -> Response:
         return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def document() -> JSONResponse:
+        private = service.options.token is not None
+        return JSONResponse(_openapi(app, None if private else service.model.manifest.inputs))
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> HTMLResponse:
+        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
@@ -172,7 +202,7 @@ class _RequireToken:
         self._app, self._token, self._metrics = app, token.encode(), metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in openapi.OPEN_PATHS or self._has_token(scope):
+        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_token(scope):
             await self._app(scope, receive, send)
             return
         self._metrics.add("errors", _route_label(scope), "401")
@@ -193,4 +223,51 @@ class _RequireToken:
 def _route_label(scope: Scope) -> str:
     """A metric's label of bounded cardinality, whatever paths callers try."""
     path: str = scope["path"]
-    return path if path in (*openapi.POSTS, "/v1/model", "/metrics") else "other"
+    return path if path in (*_POSTS, "/v1/model", "/metrics") else "other"
+
+
+def _openapi(app: FastAPI, inputs: Schema | None) -> dict[str, Any]:
+    """`inputs` is None if a token is set, so that the examples tell nothing of the model."""
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    types = [Refusal, *(kind for post in _POSTS.values() for kind in post[2:])]
+    schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")[1]
+    document["components"]["schemas"] |= schemas
+
+    request = example_request(inputs) if inputs else {"state_features": {"age": 31, "plan": "pro"}}
+    examples = {
+        "act": request | {"mdp_id": "visit-17"},
+        "act_batch": {"requests": [request]},
+        "feedback": {"decision_id": "9f6c1d0e5b7a4c3d8e2f1a0b9c8d7e6f", "reward": 1.0},
+    }
+    posts = {}
+    for path, (name, summary, body, answer) in _POSTS.items():
+        responses = {"200": _json_content(answer) | {"description": "Done."}}
+        responses |= {status: _refusal(meaning) for status, meaning in _REFUSALS.items()}
+        posts[path] = {
+            "post": {
+                "operationId": name,
+                "summary": summary,
+                "requestBody": _json_content(body, example=examples[name]) | {"required": True},
+                "responses": responses,
+            }
+        }
+    document["paths"] = paths = posts | document["paths"]
+    paths["/v1/feedback"]["post"]["responses"]["409"] = _refusal("The service keeps no log.")
+    paths["/readyz"]["get"]["responses"]["503"] = _refusal("Not ready, and why.")
+
+    if inputs is None:
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path in paths.keys() - _OPEN_PATHS:
+            for operation in paths[path].values():
+                operation["security"] = [{"token": []}]
+                operation["responses"]["401"] = _refusal("The token is absent or wrong.")
+    return document
+
+
+def _json_content(kind: type, **more: object) -> dict[str, Any]:
+    schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
+    return {"content": {"application/json": {"schema": schema, **more}}}
+
+
+def _refusal(meaning: str) -> dict[str, Any]:
+    return _json_content(Refusal) | {"description": meaning}
