@@ -4,11 +4,9 @@ python -m benchmarks.cpe_accuracy [coverage] [null] [power]
 """
 
 import argparse
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +14,15 @@ import pyarrow.compute as pc
 
 from benchmarks.cpe_problems import FAMILIES, KINDS, Trial, finite, four_errors_better, with_column
 from reagent_lite.arrays import Floats
-from reagent_lite.console import messages
-from reagent_lite.cpe.assess import Context, assess
-from reagent_lite.cpe.outcomes import NAMES
+from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
+from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.report import Interval, Report
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.encode import is_text
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization, fit_table
 from reagent_lite.pipeline.evaluate import evaluate
-from reagent_lite.settings import load_settings
+from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import TableSchema
 
 
@@ -66,21 +63,20 @@ def as_arrays(logs: pa.Table) -> tuple[Episodes, Floats, Normalization]:
     return to_episodes(logs, normalization.inputs), target, normalization
 
 
+def report_on_arrays(logs: pa.Table, settings: SettingsLike) -> Report:
+    """The report on the column `target`, without the timeline."""
+    episodes, target, normalization = as_arrays(logs)
+    everything = Logs(episodes, np.ones(len(episodes), dtype=bool), normalization)
+    return next(assess(everything, [TargetPolicy(target)], None, load_settings(settings))).report
+
+
 def run(trial: Trial, *, whole_command: bool = False) -> Result:
-    settings = load_settings(trial.settings)
     if whole_command:
-        with tempfile.TemporaryDirectory() as folder:
-            report = evaluate(
-                trial.logs,
-                Path(folder),
-                target_column="target",
-                baseline="logged",
-                settings=settings,
-            )
+        report = evaluate(
+            trial.logs, target_column="target", baseline="logged", settings=trial.settings
+        )
     else:
-        episodes, target, normalization = as_arrays(trial.logs)
-        scored = np.ones(len(episodes), dtype=bool)
-        report = assess(episodes, scored, [target], normalization, settings, Context())
+        report = report_on_arrays(trial.logs, trial.settings)
     return Result(report, trial.truth, trial.truth - trial.logged_truth)
 
 
@@ -141,12 +137,14 @@ def coverage(families: Sequence[str], seeds: range, whole_commands: int) -> None
             f"{median(error(*pair) for pair in pairs)} ({share(covers(*pair) for pair in pairs)})"
         )
 
-    rows = ([name, *(cell(results, each) for each in NAMES)] for name, results in found.items())
-    show(["median error (coverage), all trials", *map(str.upper, NAMES)], rows)
+    rows = (
+        [name, *(cell(results, each) for each in ESTIMATORS)] for name, results in found.items()
+    )
+    show(["median error (coverage), all trials", *map(str.upper, ESTIMATORS)], rows)
 
 
 def null(seeds: range) -> None:
-    """A different policy with the logger's true value, on small logs, where intervals strain."""
+    """Another policy with the behavior policy's true value, on logs small enough to be hard."""
     kinds = [{}, {"end_only": True}, {"shift": -3.0}, {"evenness": 0.5}, {"cut": 12, "gamma": 0.85}]
     results = [
         run(
@@ -187,7 +185,6 @@ def main() -> None:
     parser.add_argument("--whole", type=int, default=5, help="of those, through `evaluate`")
     parser.add_argument("--seed", type=int, default=0, help="that of the first trial")
     options = parser.parse_args()
-    messages.quiet = True
     first, began = options.seed, time.process_time()
     if "coverage" in options.parts:
         coverage(

@@ -40,13 +40,13 @@ def states_in(logs: pa.Table) -> Ints:
 
 
 def candidate(
-    mdp: FiniteMdp, logger: Floats, kind: Kind, distance: float, lift: Callable[[Floats], float]
+    mdp: FiniteMdp, behavior: Floats, kind: Kind, distance: float, lift: Callable[[Floats], float]
 ) -> Floats:
-    """The logger, moved by `distance` toward the best policy, the worst, or a blend of no lift."""
+    """The behavior policy, moved by `distance` toward the best, the worst, or a neutral mix."""
     best, worst = mdp.best_policy(0.9), replace(mdp, rewards=-mdp.rewards).best_policy(0.9)
 
     def blend(share: float) -> Floats:
-        return (1 - distance) * logger + distance * (share * best + (1 - share) * worst)
+        return (1 - distance) * behavior + distance * (share * best + (1 - share) * worst)
 
     if kind == "equal":
         return blend(brentq(lambda share: lift(blend(share)), 0, 1))
@@ -69,10 +69,10 @@ def finite(
     cut: int | None = None,
     end_only: bool = False,
     customers: int | None = None,
-    loggers: int = 1,
+    versions: int = 1,
     hidden: bool = False,
 ) -> Trial:
-    """A new MDP. A low `evenness` skews the logger; `limit` ends episodes, `cut` cuts them off."""
+    """A low `evenness` skews the behavior policy; `limit` ends episodes, `cut` truncates them."""
     rng = np.random.default_rng([seed, 1])
     mdp = random_mdp(seed, states, actions, mean_length=mean_length, masked=0.15 * (actions > 2))
     mdp = replace(mdp, rewards=mdp.rewards + shift)
@@ -83,12 +83,12 @@ def finite(
     def value(policy: Floats) -> float:
         return mdp.value(policy, gamma, limit)
 
-    def draw_logger() -> Floats:
+    def draw_behavior() -> Floats:
         odds = (rng.dirichlet(np.full(actions, evenness), states) + 0.05 / actions) * mdp.mask
         policy: Floats = odds / odds.sum(axis=1, keepdims=True)
         return policy
 
-    policies = [draw_logger() for _ in range(loggers)]
+    policies = [draw_behavior() for _ in range(versions)]
     usual = float(np.mean([value(policy) for policy in policies]))
     distance = float(np.exp(rng.uniform(*np.log(distances))))
     target = candidate(mdp, np.mean(policies, axis=0), kind, distance, lambda p: value(p) - usual)
@@ -96,7 +96,7 @@ def finite(
     for number, policy in enumerate(policies):
         steps = limit or cut or 1000
         part = mdp.logs(
-            policy, episodes=episodes // loggers, seed=seed * 7 + number, max_steps=steps
+            policy, episodes=episodes // versions, seed=seed * 7 + number, max_steps=steps
         )
         parts.append(with_column(part, "model_version", [f"v{number}"] * len(part)))
     logs = pa.concat_tables(parts).drop_columns(["action_probabilities", "action_index"])
@@ -128,49 +128,60 @@ def four_errors_better(seed: int) -> Trial:
     limit = int(rng.integers(10, 21))
     mdp = random_mdp(seed, 12, 4, mean_length=1e9)
     mdp = replace(mdp, rewards=mdp.rewards + 1.5 - mdp.rewards.mean())
-    logger = rng.dirichlet(np.full(4, 8.0), 12)
-    usual, distance = mdp.value(logger, gamma, limit), rng.uniform(0.3, 1.3) / np.sqrt(limit)
+    behavior = rng.dirichlet(np.full(4, 8.0), 12)
+    usual, distance = mdp.value(behavior, gamma, limit), rng.uniform(0.3, 1.3) / np.sqrt(limit)
 
     def error(policy: Floats) -> float:
         value, variance = np.zeros((2, 12))
         for _ in range(limit):
             onward = mdp.transitions @ value
             later = mdp.transitions @ (value**2 + variance) - onward**2
-            variance = (policy**2 / logger * (mdp.reward_noise**2 + gamma**2 * later)).sum(axis=1)
+            variance = (policy**2 / behavior * (mdp.reward_noise**2 + gamma**2 * later)).sum(axis=1)
             value = (policy * (mdp.rewards + gamma * onward)).sum(axis=1)
         return float(np.sqrt((mdp.start @ variance + value.var()) / episodes))
 
     def surplus(policy: Floats) -> float:
         return mdp.value(policy, gamma, limit) - usual - 4 * error(policy)
 
-    target = candidate(mdp, logger, "equal", distance, surplus)
-    logs = mdp.logs(logger, episodes=episodes, seed=seed, max_steps=limit)
+    target = candidate(mdp, behavior, "equal", distance, surplus)
+    logs = mdp.logs(behavior, episodes=episodes, seed=seed, max_steps=limit)
     logs = with_column(logs, "terminal", logs["sequence_number"].to_numpy() == limit - 1)
     logs = with_column(logs, "target", mdp.column(target, states_in(logs)))
     return Trial(logs, mdp.value(target, gamma, limit), usual, {"gamma": gamma})
 
 
+def downsampled(seed: int, kind: Kind, **options: Any) -> Trial:
+    """Of the episodes whose return is below the median, one in five is kept, with a weight of 5."""
+    trial = finite(seed, kind, **options)
+    episode = np.cumsum(trial.logs["sequence_number"].to_numpy() == 0) - 1
+    returns = np.bincount(episode, trial.logs["reward"].to_numpy())
+    weight = np.where(returns <= np.median(returns), 5.0, 1.0)
+    kept = np.random.default_rng([seed, 6]).random(len(weight)) < 1 / weight
+    logs = with_column(trial.logs, "sample_weight", weight[episode]).filter(kept[episode])
+    return replace(trial, logs=logs, settings=trial.settings | {"columns.weight": "sample_weight"})
+
+
 def rare_clicks(seed: int, kind: Kind) -> Trial:
-    """A bandit like a shop's recommender: 10,000 rows, 34 items, 70 clicks and a skewed logger."""
+    """A shop's recommender: 10,000 rows, 34 items, 70 clicks and a skewed behavior policy."""
     rng = np.random.default_rng([seed, 2])
     mdp = random_mdp(seed, 4, 34)
     rates = 0.007 * rng.lognormal(-0.125, 0.5, mdp.rewards.shape)
     mdp = replace(mdp, rewards=rates, endings=np.ones_like(rates))
-    logger = 0.98 * rng.dirichlet(np.full(34, 0.7), 4) + 0.02 / 34
+    behavior = 0.98 * rng.dirichlet(np.full(34, 0.7), 4) + 0.02 / 34
     target = mdp.uniform_policy()
     if seed % 2:
-        target = candidate(mdp, logger, kind, 0.3, lambda p: mdp.value(p - logger, 0, 1))
-    logs = mdp.logs(logger, episodes=10_000, seed=seed).drop_columns("action_probabilities")
+        target = candidate(mdp, behavior, kind, 0.3, lambda p: mdp.value(p - behavior, 0, 1))
+    logs = mdp.logs(behavior, episodes=10_000, seed=seed).drop_columns("action_probabilities")
     state, action = states_in(logs), logs["action"].cast(pa.int64()).to_numpy()
     logs = with_column(logs, "reward", 1.0 * (rng.random(len(logs)) < rates[state, action]))
     logs = with_column(logs, "target", mdp.column(target, state))
-    return Trial(logs, mdp.value(target, 0), mdp.value(logger, 0))
+    return Trial(logs, mdp.value(target, 0), mdp.value(behavior, 0))
 
 
 def _two_actions(
     names: tuple[str, ...], states: Any, columns: dict[str, Any], logged: Floats, target: Floats
 ) -> pa.Table:
-    """Logs from the chances of the second action under the logger and under the target."""
+    """Logs from the second action's probability under the behavior and the target policy."""
     second = np.asarray(columns["action"], dtype=bool)
     episode = np.cumsum(np.asarray(columns["sequence_number"]) == 0)
     chances = np.column_stack([1 - target, target]).ravel()
@@ -215,7 +226,7 @@ def _notification_value(lean: float) -> float:
 
 
 def notifications(seed: int, kind: Kind, *, lean: float = 0.1, episodes: int = 2000) -> Trial:
-    """The built-in problem under a uniform logger. The `equal` target is that logger itself."""
+    """The built-in problem under a uniform behavior policy, which is also the `equal` target."""
     lean *= {"better": 1, "equal": 0, "worse": -1}[kind]
     step, states, sent, reward, left = zip(*_notify(0, episodes, seed), strict=True)
     chance = np.array([_sends(state["relevance"], state["fatigue"], lean) for state in states])
@@ -264,7 +275,7 @@ def _cartpole_value(skill: float, bias: float) -> float:
 
 
 def _cartpole_policies(kind: Kind, far: bool) -> tuple[tuple[float, float], tuple[float, float]]:
-    """The skill and bias of the logger and of the target. An `equal` one is a mirror image."""
+    """The skill and bias of the behavior and the target policy. `equal` is a mirror image."""
     if far:
         return (0.0, 0.0), ({"better": 0.95, "equal": 0.6, "worse": 0.35}[kind], 0.0)
     near = {"better": (0.17, 0.015), "equal": (0.1, -0.015), "worse": (0.0, 0.015)}
@@ -274,19 +285,19 @@ def _cartpole_policies(kind: Kind, far: bool) -> tuple[tuple[float, float], tupl
 def cartpole_logs(
     seed: int, kind: Kind, *, far: bool = False, episodes: int = 1000, cut: int = 200
 ) -> pa.Table:
-    """`far`: a random logger, and targets of three skills that are all far better."""
+    """`far`: a random behavior policy, and targets of three skills that are all far better."""
     return cartpole_under(*_cartpole_policies(kind, far), episodes, seed, cut)
 
 
 def cartpole_under(
-    logger: tuple[float, float], target: tuple[float, float], episodes: int, seed: int, cut: int
+    behavior: tuple[float, float], target: tuple[float, float], episodes: int, seed: int, cut: int
 ) -> pa.Table:
     """Each policy is a skill and a bias."""
-    columns = balance(lambda states: pushes(states, *logger), episodes, seed, cut)
+    columns = balance(lambda states: pushes(states, *behavior), episodes, seed, cut)
     states = columns.pop("states").astype(np.float64)
     features = pa.StructArray.from_arrays(list(states.T), ["x", "speed", "angle", "spin"])
     columns["reward"] = np.ones(len(states))
-    chances = pushes(states, *logger), pushes(states, *target)
+    chances = pushes(states, *behavior), pushes(states, *target)
     return _two_actions(("left", "right"), features, columns, *chances)
 
 
@@ -317,13 +328,14 @@ FAMILIES: dict[str, Callable[[int, Kind], Trial]] = {
     "25 actions": partial(
         finite, actions=25, mean_length=5.0, episodes=3000, distances=(0.05, 0.3)
     ),
-    "skewed logger": partial(finite, evenness=0.5, distances=(0.03, 0.3)),
-    "cut-off episodes": partial(finite, cut=15, mean_length=40.0, gamma=0.9),
+    "skewed behavior policy": partial(finite, evenness=0.5, distances=(0.03, 0.3)),
+    "truncated episodes": partial(finite, cut=15, mean_length=40.0, gamma=0.9),
     "several episodes a customer": partial(finite, customers=150),
-    "mixed loggers": partial(finite, loggers=2, evenness=20.0, distances=(0.1, 0.5)),
+    "mixed behavior policies": partial(finite, versions=2, evenness=20.0, distances=(0.1, 0.5)),
     "hidden state": partial(finite, hidden=True),
+    "down-sampled episodes": partial(downsampled, episodes=4000),
     "notification": notifications,
     "CartPole": cartpole,
-    "CartPole, cut off": partial(cartpole, cut=35),
-    "CartPole, far from the logger": partial(cartpole, far=True),
+    "CartPole, truncated": partial(cartpole, cut=35),
+    "CartPole, far from the behavior policy": partial(cartpole, far=True),
 }

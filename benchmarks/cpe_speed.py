@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 from benchmarks.cpe_accuracy import as_arrays
 from benchmarks.cpe_problems import cartpole_logs, finite, notifications, pushes
 from reagent_lite.cpe import estimators
+from reagent_lite.cpe.estimators import Bootstrap, Sample, Values
 from reagent_lite.cpe.intervals import bounds
 from reagent_lite.cpe.selection import score_policies
-from reagent_lite.cpe.weights import Steps, Weights
+from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 from reagent_lite.settings import load_settings
 
 
@@ -31,22 +32,21 @@ def timed(work: str) -> Iterator[None]:
 
 
 def all_estimators(episodes: int = 10_000, length: int = 100) -> None:
-    rng, units = np.random.default_rng(0), np.arange(episodes)
-    reward, q, v, log_ratio = rng.normal(size=(4, episodes * length))
-    values = estimators.Values(q, v, *rng.normal(size=(2, episodes)))
+    rng = np.random.default_rng(0)
+    reward, q, v, log_ratio, density_ratio = rng.normal(size=(5, episodes * length))
+    truncated, density_ratio = np.ones(episodes, dtype=bool), np.abs(density_ratio)
+    bootstrap = Bootstrap(truncated, rng.normal(size=episodes), density_ratio, aggregated=True)
     with timed(f"all estimators with intervals, {episodes:,} episodes of {length} steps"):
-        steps = Steps(length * np.arange(episodes + 1), np.full(len(reward), 0.99))
-        weights = Weights(steps, 0.1 * log_ratio)
-        weighted = estimators.ips, estimators.wips, estimators.dr, estimators.wdr
+        layout = Trajectories.of(length * np.arange(episodes + 1), np.full(len(reward), 0.99))
+        weights = ImportanceWeights(layout, 0.1 * log_ratio)
+        sample = Sample(layout, reward, weights, Values(q, v, density_ratio, bootstrap))
         for estimate in (
-            estimators.logged(steps, reward, values),
-            estimators.dm(steps, values),
-            *(estimator(weights, reward, values) for estimator in weighted),
-            estimators.magic(weights, reward, values, units),
-            estimators.row_mean(steps, v),
-            *estimators.one_step(steps, weights.log_ratio, reward, q, v).values(),
+            estimators.logged(Sample(layout, reward, None, sample.values)),
+            *estimators.estimate_all(sample).values(),
+            *estimators.estimate_one_step(Sample(layout, reward, weights, Values(q, v))).values(),
         ):
-            bounds(estimate, units)
+            assert estimate is not None
+            bounds(estimate, layout.unit)
 
 
 def whole_command() -> None:

@@ -1,17 +1,18 @@
 """One evaluation, from episodes and policies to the report."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
-from reagent_lite.arrays import Bools, Floats
-from reagent_lite.bundle.exploration import SquashedNormal
-from reagent_lite.cpe import diagnostics, estimators, outcomes
-from reagent_lite.cpe.outcomes import Estimates, Side, values_of
-from reagent_lite.cpe.predictions import Predictions
-from reagent_lite.cpe.problem import Policy, Problem, pose
-from reagent_lite.cpe.propensities import Propensities, find_propensities, weigh
+from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe import diagnostics, gate, intervals, outcomes
+from reagent_lite.cpe.behavior import find_propensities
+from reagent_lite.cpe.diagnostics import BehaviorChecks
+from reagent_lite.cpe.gate import Evidence, Support
+from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.problem import Distribution, Problem, build_problem
 from reagent_lite.cpe.report import (
     DataSummary,
     Diagnostics,
@@ -20,162 +21,164 @@ from reagent_lite.cpe.report import (
     Metric,
     Reason,
     Report,
-    Shift,
 )
-from reagent_lite.cpe.value_model import ValueModel, fit_values
-from reagent_lite.cpe.verdict import Evidence, Support, judge
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 
-_MOST_SHIFTS = 20
-_OPT_INS = {
-    "estimated_propensities": "gate.allow_estimated_propensities",
-    "model_only": "gate.allow_model_only",
-}
 
+@dataclass(frozen=True)
+class Logs:
+    """The episodes, with what the arrays do not tell of them."""
 
-@dataclass
-class Context:
-    """What the arrays do not tell of the policies and the logs."""
-
-    model_version: str | None = None
-    baseline_name: str | None = None
-    """A model version or `logged`; None if the user named no baseline."""
-    logger: Floats | None = None
-    """The logger's probability of each candidate; NaN where the logs do not give it."""
+    episodes: Episodes
+    scored: Bools
+    """The episodes whose return is estimated. The others only serve to fit models."""
+    normalization: Normalization
+    behavior_distribution: Floats | None = None
+    """The behavior policy's probability of each candidate; NaN where the logs do not give it."""
     model_versions: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     reasons: list[Reason] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class TargetPolicy:
+    """A policy in the states of the logs, with what was found while it was read."""
+
+    distribution: Distribution
+    name: str = "policy"
+    model_version: str | None = None
+    reasons: list[Reason] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    report: Report
+    headline: Estimate | None
+    """With `unit`, it lets one policy be compared with another, episode by episode."""
+    unit: Ints
+
+
+BaselinePolicy = TargetPolicy | Literal["logged"] | None
+"""None also means the logged return, but the user has not accepted a mix of behavior policies."""
+
+
 def assess(
-    episodes: Episodes,
-    scored: Bools,
-    policies: Sequence[Policy],
-    normalization: Normalization,
+    logs: Logs, policies: Sequence[TargetPolicy], baseline: BaselinePolicy, settings: Settings
+) -> Iterator[Assessment]:
+    """Judge each policy against the baseline, with intervals that hold for all of them at once.
+
+    Each has its own value models, so its estimates do not depend on what it is compared with.
+    """
+    behavior = None
+    for policy in policies:
+        targets = [policy, baseline] if isinstance(baseline, TargetPolicy) else [policy]
+        distributions = [target.distribution for target in targets]
+        problem = build_problem(
+            logs.episodes, logs.scored, distributions, logs.normalization, settings
+        )
+        behavior = behavior or diagnostics.check_behavior(
+            problem, find_propensities(problem, settings), logs.behavior_distribution, settings.seed
+        )
+        evidence = _gather(problem, behavior, logs, baseline, settings, len(policies))
+        earlier = logs.reasons + [reason for target in targets for reason in target.reasons]
+        headline = evidence.outcome.headline
+        yield Assessment(
+            _report(evidence, earlier, logs, policy, settings),
+            evidence.estimates.policy[headline.estimator] if headline else None,
+            problem.unit,
+        )
+
+
+def _gather(
+    problem: Problem,
+    behavior: BehaviorChecks,
+    logs: Logs,
+    baseline: BaselinePolicy,
     settings: Settings,
-    context: Context,
+    comparisons: int,
+) -> Evidence:
+    targets, logged = outcomes.fit_policies(problem, behavior.propensities, settings)
+    least = settings.gate.min_effective_sample_size
+    weights_suffice = all(target.effective_sample_size >= least for target in targets)
+    estimates = outcomes.estimate_signal(targets, logged)
+    headline = outcomes.choose_headline(estimates, weights_suffice, problem.unit)
+    baseline_name = baseline.name if isinstance(baseline, TargetPolicy) else "logged"
+
+    metrics = {}
+    for signal, name in enumerate(problem.episodes.metrics, start=1):
+        of_metric = outcomes.estimate_signal(targets, logged, signal)
+        outcome = outcomes.outcome(problem, of_metric, headline, baseline_name, comparisons)
+        limit, met = settings.gate.guardrails.get(name), None
+        if limit is not None:
+            met = outcome.lift is not None and outcome.lift.low >= -limit
+        metrics[name] = Metric(**dict(outcome), guardrail=limit, guardrail_met=met)
+
+    supports = [
+        Support(
+            role,
+            fitted,
+            diagnostics.summarize_weights(fitted.weights) if fitted.weights else None,
+            diagnostics.unsupported_share(problem, target, behavior.never_taken),
+        )
+        for role, fitted, target in zip(
+            ("policy", "baseline"), targets, problem.targets, strict=False
+        )
+    ]
+    samples = [each.sample() for each in (*targets, logged)]
+    if not weights_suffice:
+        samples = [replace(sample, weights=None) for sample in samples]
+    return Evidence(
+        problem=problem,
+        gate=settings.gate,
+        comparisons=comparisons,
+        behavior=behavior,
+        supports=supports,
+        estimates=estimates,
+        outcome=outcomes.outcome(problem, estimates, headline, baseline_name, comparisons),
+        metrics=metrics,
+        bootstrapped_share=max(map(diagnostics.bootstrapped_share, samples)),
+        converged=all(each.model.converged for each in (*targets, logged) if each.model),
+        mixed_versions=len(logs.model_versions) if baseline is None else 0,
+    )
+
+
+def _report(
+    evidence: Evidence, earlier: list[Reason], logs: Logs, policy: TargetPolicy, settings: Settings
 ) -> Report:
-    """Judge the first policy against the second or, if there is none, against the logged return."""
-    problem = pose(episodes, scored, policies, normalization, settings)
-    propensities = find_propensities(problem, settings)
-    sides, of_logger, model = _fit(problem, policies, propensities, settings)
-    evidence = _gather(problem, sides, of_logger, propensities, settings, context)
-    verdict, reasons = judge(evidence, context.reasons)
+    problem = evidence.problem
+    verdict, reasons = gate.judge(evidence, earlier)
     return Report(
         verdict=verdict,
         gamma=problem.gamma,
         episodes=len(problem.scored),
         estimand=_estimand(problem, settings),
-        model_version=context.model_version,
+        model_version=policy.model_version,
+        policy_name=policy.name,
+        confidence=intervals.bonferroni(intervals.LEVEL, evidence.comparisons),
         **dict(evidence.outcome),
         reasons=reasons,
-        caveats=_caveats(evidence),
-        one_step=outcomes.one_step_outcome(problem, sides[0]),
+        caveats=gate.caveats(evidence),
+        one_step=outcomes.one_step_outcome(evidence.supports[0].fitted, evidence.comparisons),
         metrics=evidence.metrics,
         min_lift=settings.gate.min_lift,
-        diagnostics=_diagnostics(evidence, model, reasons),
-        action_shift=_action_shift(problem, policies[0], settings.seed),
+        diagnostics=_diagnostics(evidence, reasons),
+        action_shift=diagnostics.action_shift(problem, problem.targets[0], settings.seed),
         data=DataSummary(
-            action_kind=episodes.schema.action_kind,
+            action_kind=problem.episodes.schema.action_space.kind,
             rows=len(problem.rows),
-            units=int(problem.units.max()) + 1,
-            left_out=context.left_out,
-            model_versions=context.model_versions,
+            units=int(problem.unit.max()) + 1,
+            weighted=problem.episodes.sample_weight is not None,
+            left_out=logs.left_out,
+            model_versions=logs.model_versions,
             features=[
                 FeatureRow(name=name, kind=kind, missing=missing, range=span)
-                for name, kind, missing, span, _ in normalization.rows()
+                for name, kind, missing, span, _ in logs.normalization.rows()
             ],
-            warnings=context.warnings,
+            warnings=logs.warnings,
         ),
-    )
-
-
-def _fit(
-    problem: Problem, policies: Sequence[Policy], propensities: Propensities, settings: Settings
-) -> tuple[list[Side], Predictions | None, ValueModel]:
-    """Each policy with its weights and predictions; and the logger's, which only cuts need."""
-    weights = [weigh(problem, policy, propensities) for policy in policies]
-    # A policy that is the logger on every row shares its model, and so shows a lift of exactly 0.
-    is_logger = [each is not None and not each.log_ratio.any() for each in weights]
-    needs_logger = problem.cut.any() and not any(is_logger)
-    matrices = problem.policies + [problem.logger] * int(needs_logger)
-    used = [*weights, None][: len(matrices)]
-    model = fit_values(problem, matrices, used, settings.cpe, settings.seed)
-    predictions: Sequence[Predictions | None] = model.predictions or [None] * len(matrices)
-    names = ("policy", "baseline")
-    sides = [
-        Side(*each) for each in zip(names, problem.policies, weights, predictions, strict=False)
-    ]
-    return sides, predictions[is_logger.index(True) if any(is_logger) else -1], model
-
-
-def _gather(
-    problem: Problem,
-    sides: list[Side],
-    of_logger: Predictions | None,
-    propensities: Propensities,
-    settings: Settings,
-    context: Context,
-) -> Evidence:
-    def estimate(signal: int) -> Estimates:
-        reward = problem.signals[problem.rows, signal]
-        values = values_of(problem, of_logger, signal)
-        found = [outcomes.estimate_side(problem, side, signal) for side in sides]
-        logged = estimators.logged(problem.steps, reward, values)
-        if of_logger:
-            logged += of_logger.tail_bias(None, signal)
-        return Estimates(logged, found[0], found[1] if len(found) > 1 else None)
-
-    gate, baseline = settings.gate, context.baseline_name or "logged"
-    suffice = all(side.effective_sample_size >= gate.min_effective_sample_size for side in sides)
-    found = estimate(0)
-    headline = outcomes.choose_headline(found, suffice, problem.units)
-    outcome = outcomes.outcome(problem, found, 0, headline, baseline)
-    metrics = {}
-    for signal, name in enumerate(problem.episodes.metrics, start=1):
-        of_metric = outcomes.outcome(problem, estimate(signal), signal, headline, baseline)
-        limit, lift = gate.guardrails.get(name), of_metric.lift
-        met = None if limit is None else lift is not None and lift.low >= -limit
-        metrics[name] = Metric(**dict(of_metric), guardrail=limit, guardrail_met=met)
-
-    never = diagnostics.never_taken(problem, propensities, context.logger)
-    supports = [
-        Support(
-            side,
-            diagnostics.summarize_weights(side.weights) if side.weights else None,
-            diagnostics.unsupported_share(problem, side.matrix, never),
-        )
-        for side in sides
-    ]
-    continued = [(side.predictions, side.weights if suffice else None) for side in sides]
-    continued.append((of_logger, None))
-    low, high = problem.allowed_range()
-    slack = 1e-6 * float(np.abs(problem.signals[:, 0]).max()) * problem.steps.lengths.max()
-    logged = propensities.source == "logged"
-    return Evidence(
-        problem=problem,
-        gate=gate,
-        propensities=propensities,
-        explores=diagnostics.explores(problem, propensities),
-        propensity_excess=diagnostics.propensity_excess(problem, settings.seed) if logged else None,
-        supports=supports,
-        found=found,
-        outcome=outcome,
-        metrics=metrics,
-        past_cuts=max(
-            diagnostics.share_past_cuts(problem, values_of(problem, predictions), weights)
-            for predictions, weights in continued
-        ),
-        converged=all(each.converged for each, _ in continued if each),
-        out_of_range=[
-            name
-            for name, each in found.policy.items()
-            if not low - slack <= each.value <= high + slack
-        ],
-        unnamed_versions=0 if context.baseline_name else len(context.model_versions),
     )
 
 
@@ -185,45 +188,34 @@ def _estimand(problem: Problem, settings: Settings) -> Estimand:
     text = (
         f"The expected return of the {span} from its start, discounted by {problem.gamma:g} {each}."
     )
-    cuts = int(problem.cut.sum())
-    if cuts:
+    if problem.episodes.terminal.all() and problem.episodes.step.max() == 0:
+        text = "The expected reward of one decision."
+    truncated = int(problem.truncated.sum())
+    if truncated:
         text += (
-            f" A value model continues the cut-off episodes ({cuts:,}), for the logger and the "
-            "policy alike."
+            f" A value model continues the truncated episodes ({truncated:,}), for the behavior "
+            "policy and the target policy alike."
         )
+    if problem.episodes.sample_weight is not None:
+        text += " Each episode counts by its sampling weight."
     return Estimand(
         text=text,
         gamma=problem.gamma,
         time_unit=settings.time_unit,
         horizon=problem.horizon,
-        cut_off_episodes=cuts,
+        cut_off_episodes=truncated,
     )
 
 
-def _caveats(evidence: Evidence) -> dict[str, str]:
-    weighted = []
-    if evidence.supports[0].side.effective_sample_size < evidence.gate.min_effective_sample_size:
-        weighted.append("too few effective episodes")
-    if evidence.propensities.source == "estimated":
-        weighted.append("estimated propensities")
-    caveats = {}
-    for name in evidence.found.policy:
-        remarks = ["out of range"] if name in evidence.out_of_range else []
-        remarks += ["omits model bias"] if name == "dm" else weighted
-        if remarks:
-            caveats[name] = "; ".join(remarks)
-    return caveats
-
-
-def _diagnostics(evidence: Evidence, model: ValueModel, reasons: list[Reason]) -> Diagnostics:
+def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
     own, *others = evidence.supports
-    weights = own.weights
-    low, high = (end if np.isfinite(end) else None for end in evidence.problem.allowed_range())
+    weights, model = own.weights, own.fitted.model
+    low, high = (end if np.isfinite(end) else None for end in evidence.problem.possible_returns())
     return Diagnostics(
-        effective_sample_size=own.side.effective_sample_size if weights else None,
-        propensities=evidence.propensities.source,
+        effective_sample_size=own.fitted.effective_sample_size if weights else None,
+        propensities=evidence.behavior.propensities.source,
         baseline_effective_sample_size=next(
-            (other.side.effective_sample_size for other in others if other.weights), None
+            (other.fitted.effective_sample_size for other in others if other.weights), None
         ),
         mean_weight=weights.mean.value if weights else None,
         mean_step_ratio=weights.mean_ratio.value if weights else None,
@@ -231,40 +223,11 @@ def _diagnostics(evidence: Evidence, model: ValueModel, reasons: list[Reason]) -
         top_percent_weight_share=weights.top_percent_share if weights else None,
         weights=weights.histogram if weights else None,
         unsupported=own.unsupported,
-        past_cuts=evidence.past_cuts,
-        value_model=model.kind,
-        value_model_uses_step=model.uses_step,
+        past_cuts=evidence.bootstrapped_share,
+        value_model=model.kind if model else None,
+        value_model_uses_step=model.uses_step if model else False,
         value_model_converged=evidence.converged,
         allowed_range=(low, high),
         out_of_range=evidence.out_of_range,
-        opted_in=[_OPT_INS[r.code] for r in reasons if r.code in _OPT_INS and not r.blocks],
+        opted_in=gate.opted_in(reasons),
     )
-
-
-def _action_shift(problem: Problem, policy: Policy, seed: int) -> list[Shift]:
-    """What the logger did in the scored rows, beside what the policy would do there."""
-    episodes, rows, schema = problem.episodes, problem.rows, problem.episodes.schema
-    if isinstance(policy, SquashedNormal):
-        assert episodes.action_values is not None
-        taken, offered = (
-            episodes.action_values[rows],
-            policy.sample(np.random.default_rng(seed))[rows],
-        )
-        chances = np.ones(len(rows))
-    else:
-        assert episodes.choices is not None
-        offered, chances = episodes.choices.candidates, problem.policies[0][rows].sum(axis=0)
-        taken = offered[problem.chosen[rows]]
-    if schema.action_kind == "discrete":
-        logged = np.bincount(taken, minlength=len(schema.actions)) / len(rows)
-        wanted = np.bincount(offered, chances, len(schema.actions)) / len(rows)
-        shown = np.argsort(-np.maximum(logged, wanted), kind="stable")[:_MOST_SHIFTS]
-        return [Shift(name=schema.actions[a], logged=logged[a], policy=wanted[a]) for a in shown]
-    shifts = []
-    for feature, before, after in zip(schema.action_features, taken.T, offered.T, strict=True):
-        there = np.isfinite(after) & (chances > 0)
-        if feature.categories is None and there.any() and np.isfinite(before).any():
-            average = np.average(after[there], weights=chances[there])
-            logged_average = before[np.isfinite(before)].mean()
-            shifts.append(Shift(name=feature.name, logged=logged_average, policy=average))
-    return shifts[:_MOST_SHIFTS]

@@ -1,26 +1,25 @@
-"""Measurements of how far the logs can speak for a policy."""
+"""Measurements of how well the logs support a policy's estimates. `gate` judges them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeClassifier
 
 from reagent_lite.arrays import Bools, Floats, Ints, take_groups
-from reagent_lite.cpe.estimators import Values, row_mean
-from reagent_lite.cpe.intervals import Estimate, bounds, mean
-from reagent_lite.cpe.problem import Problem
-from reagent_lite.cpe.propensities import Propensities
-from reagent_lite.cpe.report import Histogram
-from reagent_lite.cpe.weights import Weights
+from reagent_lite.bundle.exploration import SquashedNormal
+from reagent_lite.cpe import intervals
+from reagent_lite.cpe.behavior import Propensities
+from reagent_lite.cpe.estimators import Sample, row_mean
+from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.problem import Problem, Target
+from reagent_lite.cpe.report import Histogram, Shift
+from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.data.hashing import hash_rows
 
-BEYOND_CHANCE = 0.999
-"""The level of the interval by which a diagnostic tells a fault from bad luck."""
-
-_LOG_LIMIT = 100.0  # a larger weight is just as wrong, and its powers would overflow
-_MOST_ROWS = 100_000
+_MAX_LOG_WEIGHT = 100.0  # a larger weight is just as wrong, and its powers would overflow
+_MAX_FIT_ROWS = 100_000
+_MAX_SHIFTS = 20
 
 
 @dataclass(frozen=True)
@@ -33,147 +32,208 @@ class WeightSummary:
     histogram: Histogram
 
 
-def summarize_weights(weights: Weights) -> WeightSummary:
-    shares = np.sort(weights.final_shares)
-    positive = shares[shares > 0]
-    sizes = np.log10(positive * len(shares)).clip(-4)
-    low, high = min(sizes.min(initial=0), -1), max(sizes.max(initial=0), 1)
-    counts, edges = np.histogram(sizes, 25, (low, high))
+@dataclass(frozen=True)
+class BehaviorChecks:
+    """What the logs show of the behavior policy, whatever the target."""
+
+    propensities: Propensities
+    explores: bool
+    propensity_excess: float | None
+    never_taken: Bools
+    """[C]: the candidates that it is known not to take."""
+
+
+def check_behavior(
+    problem: Problem, propensities: Propensities, distribution: Floats | None, seed: int
+) -> BehaviorChecks:
+    """`distribution` is its logged probability of each candidate, NaN where that is not given."""
+    return BehaviorChecks(
+        propensities=propensities,
+        explores=_explores(problem, propensities),
+        propensity_excess=_propensity_excess(problem, propensities, seed),
+        never_taken=_never_taken(problem, propensities, distribution),
+    )
+
+
+def summarize_weights(weights: ImportanceWeights) -> WeightSummary:
+    layout, shares = weights.trajectories, weights.final_normalized
+    positive, logged_shares = shares > 0, layout.sample_weight / len(layout)
+    log10 = np.log10(shares[positive] / logged_shares[positive]).clip(-4)
+    edges = np.linspace(min(log10.min(initial=0), -1), max(log10.max(initial=0), 1), 26)
+    final = np.exp(weights.log_cumulative[weights.final_rows].clip(max=_MAX_LOG_WEIGHT))
     return WeightSummary(
-        mean=mean(np.exp(weights.log_final.clip(max=_LOG_LIMIT))),
-        mean_ratio=row_mean(weights.steps, np.exp(weights.log_ratio.clip(max=_LOG_LIMIT))),
-        largest_share=float(shares[-1]),
-        top_percent_share=float(shares[-max(len(shares) // 100, 1) :].sum()),
+        mean=intervals.mean(final, layout.sample_weight),
+        mean_ratio=row_mean(layout, np.exp(weights.log_ratio.clip(max=_MAX_LOG_WEIGHT))),
+        largest_share=float(shares.max()),
+        top_percent_share=float(np.sort(shares)[-max(len(shares) // 100, 1) :].sum()),
         histogram=Histogram(
             log10_edges=edges.tolist(),
-            episodes=(counts / len(shares)).tolist(),
-            weight=np.histogram(sizes, edges, weights=positive)[0].tolist(),
-            zero=1 - len(positive) / len(shares),
+            episodes=np.histogram(log10, edges, weights=logged_shares[positive])[0].tolist(),
+            weight=np.histogram(log10, edges, weights=shares[positive])[0].tolist(),
+            zero=float(logged_shares[~positive].sum()),
         ),
     )
 
 
-def differs(problem: Problem, estimate: Estimate, expected: float, margin: float = 0.0) -> bool:
-    """Whether the estimate is off by more than the margin, and by more than chance."""
-    low, high = bounds(estimate, problem.units, BEYOND_CHANCE)
-    return abs(estimate.value - expected) > margin and not low <= expected <= high
+def unsupported_share(problem: Problem, target: Target, never_taken: Bools) -> float:
+    """The probability that the policy picks such an action somewhere along a logged episode."""
+    layout = problem.trajectories
+    by_row = (target.matrix @ never_taken.astype(np.float64))[problem.rows]
+    avoids = 1 - (by_row * layout.cumulative_discount).clip(0, 1)
+    always = np.multiply.reduceat(avoids, layout.first)
+    return float(np.average(1 - always, weights=layout.sample_weight))
 
 
-def never_taken(problem: Problem, propensities: Propensities, logger: Floats | None) -> Bools:
-    """[C]: the candidates that the logger is known not to take. `logger` is its distribution."""
-    episodes, owner = problem.episodes, problem.owner
-    never = np.zeros(len(owner), dtype=bool) if logger is None else logger == 0
+def bootstrapped_share(sample: Sample) -> float:
+    """The share of the value that the model supplies after truncation, in absolute terms."""
+    layout = sample.trajectories
+    if sample.bootstrap is None:
+        return 0.0
+    weight = sample.weights.normalized if sample.weights else layout.row_weight
+    observed = np.abs(layout.returns(weight * sample.reward)).sum()
+    reach = (weight * layout.cumulative_discount)[layout.last]
+    bootstrapped = np.abs(reach * sample.bootstrap.value).sum()
+    return float(bootstrapped / (bootstrapped + observed)) if bootstrapped else 0.0
+
+
+def action_shift(problem: Problem, target: Target, seed: int) -> list[Shift]:
+    """What the behavior policy did in the scored rows, beside what the target would do there."""
+    episodes, rows, schema = problem.episodes, problem.rows, problem.episodes.schema
+    weight = problem.row_weight[rows] / problem.row_weight[rows].sum()
+    if isinstance(target.distribution, SquashedNormal):
+        assert episodes.action_values is not None
+        taken, mass = episodes.action_values[rows], weight
+        candidates = target.distribution.sample(np.random.default_rng(seed))[rows]
+    else:
+        assert episodes.choices is not None
+        candidates, mass = episodes.choices.candidates, weight @ target.matrix[rows]
+        taken = candidates[problem.logged_action[rows]]
+    if problem.named_actions:
+        logged = np.bincount(taken, weight, len(schema.actions))
+        policy = np.bincount(candidates, mass, len(schema.actions))
+        shown = np.argsort(-np.maximum(logged, policy), kind="stable")[:_MAX_SHIFTS]
+        return [Shift(name=schema.actions[a], logged=logged[a], policy=policy[a]) for a in shown]
+    shifts = []
+    for feature, before, after in zip(schema.action_features, taken.T, candidates.T, strict=True):
+        has_before, has_after = np.isfinite(before), np.isfinite(after) & (mass > 0)
+        if feature.categories is None and has_before.any() and has_after.any():
+            logged_mean = np.average(before[has_before], weights=weight[has_before])
+            policy_mean = np.average(after[has_after], weights=mass[has_after])
+            shifts.append(Shift(name=feature.name, logged=logged_mean, policy=policy_mean))
+    return shifts[:_MAX_SHIFTS]
+
+
+def _never_taken(
+    problem: Problem, propensities: Propensities, distribution: Floats | None
+) -> Bools:
+    episodes, state = problem.episodes, problem.candidate_state
+    never = np.zeros(len(state), dtype=bool)
     if episodes.choices is None:
         return never
+    if distribution is not None:
+        duplicates = problem.duplicates
+        never |= (duplicates.add_up(distribution) if duplicates else distribution) == 0
     if propensities.source == "logged":
-        certain = np.zeros(len(episodes.states), dtype=bool)
-        certain[: episodes.rows] = episodes.propensity >= 1
-        never |= certain[owner]
-    if episodes.schema.action_kind == "discrete":
+        deterministic = np.zeros(len(episodes.states), dtype=bool)
+        deterministic[: episodes.rows] = episodes.propensity >= 1
+        never |= deterministic[state]
+    if problem.named_actions:
         actions, count = problem.choices.candidates, len(episodes.schema.actions)
-        never |= np.bincount(actions[problem.chosen], minlength=count)[actions] == 0
+        never |= np.bincount(actions[problem.logged_action], minlength=count)[actions] == 0
         if propensities.source == "logged":
-            never |= _left_no_probability(problem, count)
-    never[problem.chosen] = False
+            never |= _left_no_probability(problem)
+    never[problem.logged_action] = False
     return never
 
 
-def _left_no_probability(problem: Problem, actions: int) -> Bools:
-    """[C]: in that very state the logger took other actions, whose propensities add up to 1."""
-    state = np.unique(hash_rows(problem.episodes.states), return_inverse=True)[1]
-    pairs = state[problem.owner] * actions + problem.choices.candidates
-    taken, first, pair = np.unique(pairs[problem.chosen], return_index=True, return_inverse=True)
-    chance, size = problem.episodes.propensity, len(state)
-    total = np.bincount(taken // actions, chance[first], size)
-    varies = np.bincount(state[: len(chance)], np.abs(chance - chance[first][pair]) > 1e-6, size)
-    full = (np.abs(total - 1) < 1e-6) & (varies == 0)
-    left: Bools = full[state[problem.owner]]
-    left[left] = ~np.isin(pairs[left], taken)
-    return left
+def _left_no_probability(problem: Problem) -> Bools:
+    """[C]: in that very state the logs show other actions, whose propensities add up to 1."""
+    episodes, actions = problem.episodes, len(problem.episodes.schema.actions)
+    state = np.unique(hash_rows(episodes.states), return_inverse=True)[1]
+    pairs = state[problem.candidate_state] * actions + problem.choices.candidates
+    taken, first_row, pair_of_row = np.unique(
+        pairs[problem.logged_action], return_index=True, return_inverse=True
+    )
+    propensity = episodes.propensity
+    total = np.bincount(taken // actions, propensity[first_row], len(state))
+    differs = np.abs(propensity - propensity[first_row][pair_of_row]) > 1e-6
+    varies = np.bincount(state[: episodes.rows], differs, len(state)) > 0
+    exhausted: Bools = ((np.abs(total - 1) < 1e-6) & ~varies)[state[problem.candidate_state]]
+    exhausted[exhausted] = ~np.isin(pairs[exhausted], taken)
+    return exhausted
 
 
-def unsupported_share(problem: Problem, policy: Any, never: Bools) -> float:
-    """The chance that the policy, along a logged episode, picks such an action while it matters."""
-    steps = problem.steps
-    chances = (policy @ never.astype(np.float64))[problem.rows] * steps.worth
-    return float(1 - np.multiply.reduceat(1 - chances.clip(0, 1), steps.first).mean())
-
-
-def explores(problem: Problem, propensities: Propensities) -> bool:
-    """False for a logger that, where it had a choice, all but always made the same one."""
+def _explores(problem: Problem, propensities: Propensities) -> bool:
+    """False for a behavior policy that is all but deterministic where it has a choice."""
     if problem.episodes.choices is None and propensities.source == "none":
-        return not _predictable(problem)
+        return not _continuous_action_is_predictable(problem)
     if propensities.source != "estimated" or propensities.values is None:
         return True
-    free = np.diff(problem.choices.offsets)[problem.rows] > 1
-    return not free.any() or float(np.mean(propensities.values[free] > 0.5)) < 0.98
+    free = problem.candidate_count[problem.rows] > 1
+    weight = problem.trajectories.row_weight[free]
+    return not free.any() or bool(
+        np.average(propensities.values[free] > 0.5, weights=weight) < 0.98
+    )
 
 
-def _predictable(problem: Problem) -> bool:
-    """Whether the state all but settles the continuous action."""
-    rows = np.arange(0, len(problem.chosen), 1 + len(problem.chosen) // _MOST_ROWS)
+def _continuous_action_is_predictable(problem: Problem) -> bool:
+    """Whether the state explains 99% of the action's variance on held-out rows."""
+    rows = np.arange(0, problem.episodes.rows, 1 + problem.episodes.rows // _MAX_FIT_ROWS)
     if len(rows) < 100:
         return False
-    states, actions = problem.features[rows], problem.choices.candidates[problem.chosen[rows]]
+    states = problem.features[rows]
+    actions = problem.choices.candidates[problem.logged_action[rows]]
     trees = ExtraTreesRegressor(10, random_state=0).fit(states[::2], actions[::2].squeeze())
     errors = trees.predict(states[1::2]) - actions[1::2].squeeze()
     return bool(np.mean(errors**2) <= 0.01 * actions.var(axis=0).mean() + 1e-9)
 
 
-def propensity_excess(problem: Problem, seed: int) -> float | None:
+def _propensity_excess(problem: Problem, propensities: Propensities, seed: int) -> float | None:
     """By how much the logged propensities understate the actions' frequencies, if beyond chance.
 
     For any distribution q, the mean of q(action) / propensity is at most 1. With q fitted to the
     actions of other units, it exceeds 1 just when the propensities are not those of the actions.
     """
-    folds, offsets = problem.folds(2), problem.choices.offsets
-    if problem.episodes.choices is None or not folds:
+    folds = problem.folds(2)
+    if propensities.source != "logged" or problem.episodes.choices is None or not folds:
         return None
-    labels = problem.choices.candidates
-    if labels.ndim > 1:
-        labels = _places(problem, seed)
-    ratios = np.ones(len(problem.rows))
-    for places, fit_rows in folds:
-        fit_rows = fit_rows[:: 1 + len(fit_rows) // _MOST_ROWS]
-        taken = labels[problem.chosen[fit_rows]]
-        leaf = max(20 * len(np.unique(taken)), 100)
-        if len(fit_rows) < leaf:
+    assert propensities.values is not None
+    labels = problem.choices.candidates if problem.named_actions else _positions(problem, seed)
+    fitted = np.empty(len(problem.rows))
+    for fold in folds:
+        fit_rows = fold.fit_rows[:: 1 + len(fold.fit_rows) // _MAX_FIT_ROWS]
+        taken = labels[problem.logged_action[fit_rows]]
+        leaf_size = max(20 * len(np.unique(taken)), 100)
+        if len(fit_rows) < leaf_size:
             return None
-        tree = DecisionTreeClassifier(min_samples_leaf=leaf, max_leaf_nodes=64, random_state=seed)
-        tree.fit(problem.features[fit_rows], taken)
-        by_leaf = np.full((tree.tree_.node_count, labels.max() + 1), 1e-9)
-        by_leaf[:, tree.classes_] += tree.tree_.value[:, 0]
-        rows = problem.rows_of(problem.scored[places])
-        leaves = tree.apply(problem.features[rows])
-        candidates, groups = take_groups(offsets, rows)
-        offered = by_leaf[leaves.repeat(np.diff(groups)), labels[candidates]]
-        fitted = by_leaf[leaves, labels[problem.chosen[rows]]] / np.add.reduceat(
-            offered, groups[:-1]
+        tree = DecisionTreeClassifier(
+            min_samples_leaf=leaf_size, max_leaf_nodes=64, random_state=seed
         )
-        logged = np.where(np.diff(groups) > 1, problem.episodes.propensity[rows], 1.0)
-        ratios[np.searchsorted(problem.rows, rows)] = fitted / logged.clip(1e-30)
-    ratio = row_mean(problem.steps, ratios)
-    return ratio.value - 1 if ratio.value > 1 and differs(problem, ratio, 1.0, 0.005) else None
+        tree.fit(problem.features[fit_rows], taken, problem.fit_weight(fit_rows))
+        frequency = np.full((tree.tree_.node_count, labels.max() + 1), 1e-9)
+        frequency[:, tree.classes_] += tree.tree_.value[:, 0]
+        leaves = tree.apply(problem.features[fold.rows])
+        candidates, offsets = take_groups(problem.choices.offsets, fold.rows)
+        of_candidates = frequency[leaves.repeat(np.diff(offsets)), labels[candidates]]
+        of_logged = frequency[leaves, labels[problem.logged_action[fold.rows]]]
+        fitted[fold.row_index] = of_logged / np.add.reduceat(of_candidates, offsets[:-1])
+    ratio = row_mean(problem.trajectories, fitted / propensities.values.clip(1e-30))
+    if ratio.value > 1 and intervals.excludes(ratio, problem.unit, 1.0, margin=0.005):
+        return ratio.value - 1
+    return None
 
 
-def _places(problem: Problem, seed: int) -> Ints:
-    """[C]: each candidate's place in its row, in an order that was fixed before the choice."""
-    offsets, owner = problem.choices.offsets, problem.owner
-    places: Ints = np.arange(len(owner)) - offsets[owner]
-    taken = problem.chosen
-    if places[taken].any() and (taken != offsets[owner[taken] + 1] - 1).any():
-        return places
-    # Some loggers always list the action taken first, or last. Then the features give the order.
-    ties = np.random.default_rng(seed).random(len(owner))
-    ranked: Ints = np.empty_like(places)
-    ranked[np.lexsort((ties, *problem.choices.candidates.T[::-1], owner))] = places
-    return ranked
-
-
-def share_past_cuts(problem: Problem, values: Values, weights: Weights | None) -> float:
-    """The size of the tails, as a share of that of the tails and the logged returns together."""
-    steps = problem.steps
-    weight = weights.shares if weights else np.ones(len(steps.worth))
-    seen = np.abs(steps.total(weight * steps.worth * problem.signals[problem.rows, 0])).sum()
-    past = np.abs((weight * steps.worth)[steps.last] * values.tail).sum()
-    return float(past / (past + seen)) if past else 0.0
+def _positions(problem: Problem, seed: int) -> Ints:
+    """[C]: each candidate's position in its state, in an order that was fixed before the choice."""
+    offsets, state, taken = problem.choices.offsets, problem.candidate_state, problem.logged_action
+    positions: Ints = np.arange(len(state)) - offsets[state]
+    always_first = not positions[taken].any()
+    always_last = (taken == offsets[state[taken] + 1] - 1).all()
+    if not (always_first or always_last or problem.duplicates):
+        return positions
+    # Some systems list the action taken first, or last, and merging duplicates can hide that they
+    # do. Sorting by the features gives an order that the choice did not affect.
+    ties = np.random.default_rng(seed).random(len(state))
+    by_features: Ints = np.empty_like(positions)
+    by_features[np.lexsort((ties, *problem.choices.candidates.T[::-1], state))] = positions
+    return by_features

@@ -1,192 +1,324 @@
-"""The estimators, as pure functions on the flat arrays of E episodes with N rows in all.
+"""The estimators: pure functions of a `Sample`, listed in `ESTIMATORS`.
 
-Dudík, Langford and Li 2011 (DR); Precup, Sutton and Singh 2000 (per-decision IPS); Jiang and Li
-2016 (sequential DR); Thomas and Brunskill 2016 (weighted DR, MAGIC).
+docs/evaluation.md has their formulas. To add one, write its function and give it a row in the
+table: the report, the page and `estimate` all read that table.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import nnls
 
-from reagent_lite.arrays import Floats, Ints
-from reagent_lite.cpe.intervals import Estimate, mean, standard_error
-from reagent_lite.cpe.weights import Steps, Weights
+from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe import intervals
+from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.report import Interval
+from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 
 _MAGIC_RETURNS = 16
-_ENOUGH_SURPRISES = 20
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """How a value model continues the truncated episodes."""
+
+    truncated: Bools
+    """[E]: the episode has a value after its last row."""
+    value: Floats
+    """[E]: that value, discounted to the last row; 0 for the other episodes."""
+    density_ratio: Floats
+    """[N]: the policy's discounted visits to the row's pair after truncation, over the logs'."""
+    aggregated: bool
+    """Whether the model pools distinct states."""
 
 
 @dataclass(frozen=True)
 class Values:
-    """What a model expects of the policy. It must not have been fitted on these rows."""
+    """A value model's predictions for one policy. It must not have been fitted on these rows."""
 
     q: Floats
     """[N]: the value of the logged action."""
     v: Floats
     """[N]: the value of the state."""
-    tail: Floats
-    """[E]: the value of what follows the last row, discounted to that row; 0 unless cut off."""
-    tail_error: Floats
-    """[E]: what the episode's residuals say of the model's error in all the tails together."""
-
-    @staticmethod
-    def zero(steps: Steps) -> "Values":
-        rows, episodes = np.zeros(len(steps.discount)), np.zeros(len(steps))
-        return Values(rows, rows, episodes, episodes)
-
-    def tails_only(self) -> "Values":
-        return Values(np.zeros_like(self.q), np.zeros_like(self.v), self.tail, self.tail_error)
+    density_ratio: Floats | None = None
+    """[N]: the policy's discounted visits to the row's state-action pair, over the logs'."""
+    bootstrap: Bootstrap | None = None
 
 
-def residuals(steps: Steps, reward: Floats, values: Values) -> Floats:
-    """[N]: the model's Bellman errors."""
-    after = steps.discount * np.roll(values.v, -1)
-    after[steps.last] = values.tail
-    return reward + after - values.q
+@dataclass(frozen=True)
+class Sample:
+    """All that the estimators know of one policy and one reward."""
+
+    trajectories: Trajectories
+    reward: Floats
+    """[N]"""
+    weights: ImportanceWeights | None = None
+    values: Values | None = None
+
+    def mean(self, by_episode: Floats) -> Estimate:
+        return intervals.mean(by_episode, self.trajectories.sample_weight)
+
+    @property
+    def bootstrap(self) -> Bootstrap | None:
+        return self.values.bootstrap if self.values else None
+
+    @cached_property
+    def bootstrapped_reward(self) -> Floats:
+        """[N]: the reward, plus the bootstrap value on the last row of a truncated episode."""
+        reward = self.reward.astype(np.float64)
+        if self.bootstrap:
+            reward[self.trajectories.last] += self.bootstrap.value
+        return reward
+
+    @cached_property
+    def residual(self) -> Floats:
+        """[N]: the Bellman residual, r + gamma V(s') - Q(s, a)."""
+        assert self.values is not None
+        next_value = self.trajectories.discount * np.roll(self.values.v, -1)
+        next_value[self.trajectories.last] = 0.0
+        return self.bootstrapped_reward + next_value - self.values.q
+
+    def correction(self, density_ratio: Floats) -> Estimate:
+        """What the residuals say must be added to a value that has these density ratios."""
+        return self.mean(self.trajectories.sum_by_episode(density_ratio * self.residual))
 
 
-def logged(steps: Steps, reward: Floats, values: Values) -> Estimate:
-    """The logger's own return, continued past each cut by a model of the logger."""
-    tails = steps.worth[steps.last] * values.tail + values.tail_error
-    return mean(steps.total(steps.worth * reward) + tails)
+def logged(sample: Sample) -> Estimate:
+    """The mean logged return. `sample.values` is a model of the behavior policy."""
+    estimate = sample.mean(sample.trajectories.returns(sample.bootstrapped_reward))
+    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
 
 
-def dm(steps: Steps, values: Values) -> Estimate:
-    """The direct method: the model's value of the first states."""
-    return mean(values.v[steps.first])
+def dm(sample: Sample) -> Estimate:
+    """The direct method: the model's mean value of the first states."""
+    assert sample.values is not None
+    if sample.values.density_ratio is None:
+        return _first_value(sample)
+    correction = sample.correction(sample.values.density_ratio)
+    return intervals.with_model_variance(_first_value(sample), correction)
 
 
-def dr(weights: Weights, reward: Floats, values: Values) -> Estimate:
-    """Doubly robust: DM plus its weighted errors. Not finite where the weights overflow."""
-    steps = weights.steps
-    errors = steps.worth * residuals(steps, reward, values)
-    with np.errstate(over="ignore", invalid="ignore"):
-        each = values.v[steps.first] + values.tail_error + steps.total(weights.plain * errors)
-        estimate = mean(each)
-    centred = errors - _step_means(weights, errors)[steps.step]
-    return Estimate(estimate.value, estimate.influence, _unseen_variance(weights, centred))
+def ips(sample: Sample) -> Estimate:
+    """Per-decision importance sampling (Precup, Sutton and Singh 2000)."""
+    estimate = _weighted_sum(sample, sample.bootstrapped_reward)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
 
 
-def wdr(weights: Weights, reward: Floats, values: Values) -> Estimate:
-    """Weighted doubly robust: DR with the weights of each step scaled to add up to 1."""
-    return _blended_returns(weights, reward, values, np.array([weights.steps.lengths.max()]))[-1]
+def wips(sample: Sample) -> Estimate:
+    """Weighted per-decision importance sampling: each step's weights add up to 1."""
+    (estimate,) = _normalized_sums(sample, sample.bootstrapped_reward)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
 
 
-def ips(weights: Weights, reward: Floats, values: Values) -> Estimate:
-    """Per-decision importance sampling: DR with no model, except past the cuts."""
-    return dr(weights, reward, values.tails_only())
+def dr(sample: Sample) -> Estimate:
+    """Doubly robust (Dudík, Langford and Li 2011; Jiang and Li 2016)."""
+    estimate = _first_value(sample) + _weighted_sum(sample, sample.residual)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
 
 
-def wips(weights: Weights, reward: Floats, values: Values) -> Estimate:
-    """Weighted per-decision importance sampling: WDR with no model, except past the cuts."""
-    return wdr(weights, reward, values.tails_only())
+def wdr(sample: Sample) -> Estimate:
+    """Weighted doubly robust (Thomas and Brunskill 2016): each step's weights add up to 1."""
+    (weighted_residuals,) = _normalized_sums(sample, sample.residual)
+    estimate = _first_value(sample) + weighted_residuals
+    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
 
 
-def magic(weights: Weights, reward: Floats, values: Values, units: Ints) -> Estimate:
-    """The blend, with the least estimated squared error, of returns that pass from WDR to DM.
+def magic(sample: Sample) -> Estimate:
+    """The blend of j-step returns with the least estimated squared error (Thomas and Brunskill).
 
-    Its influence is that of the blend as if fixed, which leaves out the bias that it accepts.
+    The j-step return is WDR for j steps and DM after them, so they run from DM to WDR.
     """
-    longest = int(weights.steps.lengths.max())
-    lengths = np.unique(np.geomspace(1, longest, _MAGIC_RETURNS).round().astype(np.int64))
-    returns = _blended_returns(weights, reward, values, lengths)
+    layout, direct = sample.trajectories, _first_value(sample)
+    steps = np.geomspace(1, layout.lengths.max(), _MAGIC_RETURNS).round().astype(np.int64)
+    sums = _normalized_sums(sample, sample.residual, np.unique(steps))
+    returns = [direct, *(direct + each for each in sums)]
+    returns[-1] += _bootstrap_correction(sample)
+
     points = np.array([each.value for each in returns])
-    pulls = np.array([np.bincount(units, each.influence) for each in returns])
-    # A return's bias is taken to be its distance from the 50% interval of WDR.
-    bias = np.maximum(np.abs(points - points[-1]) - 0.674 * standard_error(returns[-1], units), 0)
-    blend = least_on_simplex(pulls @ pulls.T + np.outer(bias, bias))
-    influence = blend @ np.array([each.influence for each in returns])
-    return Estimate(float(blend @ points), influence)
+    influences = np.array([each.influence for each in returns])
+    scores = np.array([np.bincount(layout.unit, each) for each in influences])
+    # A return's bias is estimated by its distance from the 50% interval of WDR.
+    half_width = 0.674 * intervals.standard_error(returns[-1], layout.unit)
+    bias = np.maximum(np.abs(points - points[-1]) - half_width, 0)
+    blend = minimize_on_simplex(scores @ scores.T + np.outer(bias, bias))
+    return _with_bootstrap_error(Estimate(float(blend @ points), blend @ influences), sample)
 
 
-def least_on_simplex(matrix: Floats) -> Floats:
+def marginalized_dr(sample: Sample) -> Estimate:
+    """DM plus its residuals weighted by density ratios (Kallus and Uehara 2020).
+
+    It is biased unless the features are a Markov state. Only checkpoint selection uses it.
+    """
+    assert sample.values is not None and sample.values.density_ratio is not None
+    return _first_value(sample) + sample.correction(sample.values.density_ratio)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    compute: Callable[[Sample], Estimate]
+    needs_weights: bool
+    needs_model: bool
+    needs_match: bool = False
+    """It is 0 / 0 unless some logged episode has a weight above zero."""
+    one_step_name: str | None = None
+    """Its name as an estimator of the immediate reward, if it is reported as one."""
+    interval_covers: str | None = None
+    """An unbiased estimator whose interval this one's must include."""
+
+    def applies_to(self, sample: Sample) -> bool:
+        if self.needs_model and sample.values is None:
+            return False
+        if sample.weights is None:
+            return not self.needs_weights
+        return not self.needs_match or sample.weights.effective_sample_size > 0
+
+
+ESTIMATORS = {
+    "dm": Estimator(dm, needs_weights=False, needs_model=True, one_step_name="dm"),
+    "ips": Estimator(ips, needs_weights=True, needs_model=False, one_step_name="ips"),
+    "wips": Estimator(
+        wips, needs_weights=True, needs_model=False, needs_match=True, one_step_name="snips"
+    ),
+    "dr": Estimator(dr, needs_weights=True, needs_model=True, one_step_name="dr"),
+    "wdr": Estimator(wdr, needs_weights=True, needs_model=True),
+    "magic": Estimator(magic, needs_weights=True, needs_model=True, interval_covers="wdr"),
+}
+
+
+def estimate_all(sample: Sample) -> dict[str, Estimate]:
+    """By name, each estimator that applies and does not overflow."""
+    usable = {name: each for name, each in ESTIMATORS.items() if each.applies_to(sample)}
+    estimates = {name: estimator.compute(sample) for name, estimator in usable.items()}
+    return {name: estimate for name, estimate in estimates.items() if estimate.is_finite}
+
+
+def with_intervals(
+    estimates: dict[str, Estimate], unit: Ints, possible: tuple[float, float], comparisons: int = 1
+) -> dict[str, Interval | None]:
+    """An entry for every estimator: None for those that gave no estimate."""
+    found = {
+        name: intervals.interval(estimate, unit, possible, comparisons)
+        for name, estimate in estimates.items()
+    }
+    for name in estimates:
+        if (unbiased := ESTIMATORS[name].interval_covers) in found:
+            found[name] = intervals.covering(found[name], found[unbiased])
+    return {name: found.get(name) for name in ESTIMATORS}
+
+
+def estimate_one_step(sample: Sample) -> dict[str, Estimate | None]:
+    """The mean immediate reward in the logged states. `sample.values` is a reward model."""
+    layout, count = sample.trajectories, len(sample.reward)
+    rows = Trajectories.of(np.arange(count + 1), np.zeros(count), layout.row_weight)
+    weights = ImportanceWeights(rows, sample.weights.log_ratio) if sample.weights else None
+    bandit = replace(sample, trajectories=rows, weights=weights)
+    found: dict[str, Estimate | None] = {"logged": row_mean(layout, sample.reward)}
+    for estimator in ESTIMATORS.values():
+        if name := estimator.one_step_name:
+            found[name] = None
+            if estimator.applies_to(bandit) and (estimate := estimator.compute(bandit)).is_finite:
+                found[name] = _grouped_by_episode(layout, estimate)
+    return found
+
+
+def row_mean(layout: Trajectories, values: Floats) -> Estimate:
+    """The mean of one number a row."""
+    return _grouped_by_episode(layout, intervals.mean(values, layout.row_weight))
+
+
+def minimize_on_simplex(matrix: Floats) -> Floats:
     """The x that minimizes x'Mx, among those that are not negative and add up to 1."""
-    spectrum, axes = np.linalg.eigh(matrix / (matrix.max() or 1.0))
-    root = np.sqrt(spectrum.clip(0))[:, None] * axes.T
-    # Least squares with a soft sum finds the same direction, since x'Mx only scales with x.
+    eigenvalues, eigenvectors = np.linalg.eigh(matrix / (matrix.max() or 1.0))
+    root = np.sqrt(eigenvalues.clip(0))[:, None] * eigenvectors.T
+    # A penalty on the sum finds the same direction as the constraint, since x'Mx is homogeneous.
     wanted = np.append(np.zeros(len(root)), 1.0)
     direction: Floats = nnls(np.vstack([root, np.ones(len(root))]), wanted, maxiter=10_000)[0]
     return direction / float(direction.sum())
 
 
-def one_step(
-    steps: Steps, log_ratio: Floats, reward: Floats, of_action: Floats, of_policy: Floats
-) -> dict[str, Estimate]:
-    """IPS, SNIPS and DR of the immediate reward in the logged states.
+def _grouped_by_episode(layout: Trajectories, by_row: Estimate) -> Estimate:
+    return replace(by_row, influence=layout.sum_by_episode(by_row.influence))
 
-    `of_action` and `of_policy` are a model's reward for the logged action and for the policy.
+
+def _first_value(sample: Sample) -> Estimate:
+    assert sample.values is not None
+    return sample.mean(sample.values.v[sample.trajectories.first])
+
+
+def _weighted_sum(sample: Sample, terms: Floats) -> Estimate:
+    """The mean discounted sum of `terms` under importance weights. It may overflow."""
+    layout, weights = sample.trajectories, sample.weights
+    assert weights is not None
+    discounted = layout.cumulative_discount * terms
+    with np.errstate(over="ignore", invalid="ignore"):
+        estimate = sample.mean(layout.sum_by_episode(weights.cumulative * discounted))
+    centered = discounted - _step_means(weights, discounted)[layout.step]
+    return intervals.widened(estimate, intervals.rare_event_variance(weights, centered))
+
+
+def _normalized_sums(sample: Sample, terms: Floats, steps: Ints | None = None) -> list[Estimate]:
+    """The discounted sum of `terms` under normalized weights, over each number of first `steps`.
+
+    `steps` rises to the longest episode's length, which is its only entry by default.
     """
-    rows = Steps(np.arange(len(reward) + 1), np.zeros(len(reward)))
-    weights, nothing = Weights(rows, log_ratio), np.zeros(len(reward))
-    values = Values(of_action, of_policy, nothing, nothing)
-    by_row = {"ips": ips, "snips": wips, "dr": dr}
-    return {name: _by_episode(steps, f(weights, reward, values)) for name, f in by_row.items()}
+    layout, weights = sample.trajectories, sample.weights
+    assert weights is not None
+    if steps is None:
+        steps = layout.lengths.max(keepdims=True)
+    discounted = layout.cumulative_discount * terms
+    means = _step_means(weights, discounted)
+    centered = discounted - means[layout.step]
+    by_row = weights.normalized * centered * intervals.leverage_correction(weights)
+
+    # Each row is counted once, in the shortest sum that includes it; a cumsum gives the rest.
+    shortest = np.searchsorted(steps, layout.step, side="right")
+    count = len(layout)
+    by_sum = np.bincount(shortest * count + layout.episode, by_row, len(steps) * count)
+    sums = [
+        Estimate(float(means[:n].sum()), influence - _influence_after_end(weights, means[:n]))
+        for n, influence in zip(steps, by_sum.reshape(-1, count).cumsum(axis=0), strict=True)
+    ]
+    sums[-1] = intervals.widened(sums[-1], intervals.rare_event_variance(weights, centered))
+    return sums
 
 
-def row_mean(steps: Steps, values: Floats) -> Estimate:
-    """The average of one number a row."""
-    return _by_episode(steps, mean(values))
+def _step_means(weights: ImportanceWeights, values: Floats) -> Floats:
+    return np.bincount(weights.trajectories.step, weights.normalized * values).astype(np.float64)
 
 
-def _by_episode(steps: Steps, by_row: Estimate) -> Estimate:
-    return Estimate(by_row.value, steps.total(by_row.influence), by_row.unseen_variance)
-
-
-def _step_means(weights: Weights, values: Floats) -> Floats:
-    return np.bincount(weights.steps.step, weights.shares * values).astype(np.float64)
-
-
-def _blended_returns(
-    weights: Weights, reward: Floats, values: Values, lengths: Ints
-) -> list[Estimate]:
-    """DM, then for each of `lengths` the return that is WDR for so many steps and DM after."""
-    steps, shares = weights.steps, weights.shares
-    errors = steps.worth * residuals(steps, reward, values)
-    means = _step_means(weights, errors)
-    centred = errors - means[steps.step]
-    # A heavy row drags its step's mean toward itself; this is its pull with itself left out.
-    pulls = shares * centred * (1 - 1 / len(steps)) / np.maximum(1 - shares, 0.05)
-    block = np.searchsorted(lengths, steps.step, side="right")
-    by_block = np.bincount(block * len(steps) + steps.episode, pulls, len(lengths) * len(steps))
-    running = by_block.reshape(len(lengths), -1).cumsum(axis=0)
-    returns = [dm(steps, values)]
-    for length, influence in zip(lengths, running, strict=True):
-        influence -= _dilution(weights, means[:length])
-        returns.append(returns[0] + Estimate(float(means[:length].sum()), influence))
-    unseen = Estimate(0.0, np.zeros(len(steps)), _unseen_variance(weights, centred))
-    returns[-1] += mean(values.tail_error) + unseen
-    return returns
-
-
-def _dilution(weights: Weights, means: Floats) -> Floats:
-    """[E]: the sum, over the steps after an episode's end, of its share times the step's mean."""
-    steps, total = weights.steps, np.zeros(len(weights.steps))
-    ended = np.flatnonzero(steps.lengths < len(means))
-    log_weight = weights.log[steps.last[ended]]
-    for sign in (1.0, -1.0):
+def _influence_after_end(weights: ImportanceWeights, means: Floats) -> Floats:
+    """[E]: how much a finished episode lowers the later steps' means by keeping its weight."""
+    layout = weights.trajectories
+    influence = np.zeros(len(layout))
+    finished = np.flatnonzero(layout.lengths < len(means))
+    log_weight = weights.log_total[layout.last[finished]]
+    for sign in (1.0, -1.0):  # logs need the positive and the negative means apart
         with np.errstate(divide="ignore"):
-            terms = np.log((sign * means).clip(0)) - weights.log_totals[: len(means)]
-        onward = np.logaddexp.accumulate(terms[::-1])[::-1]
-        total[ended] += sign * np.exp(log_weight + onward[steps.lengths[ended]])
-    return total
+            terms = np.log((sign * means).clip(0)) - weights.log_normalizer[: len(means)]
+        from_step = np.logaddexp.accumulate(terms[::-1])[::-1]
+        influence[finished] += sign * np.exp(log_weight + from_step[layout.lengths[finished]])
+    return influence
 
 
-def _unseen_variance(weights: Weights, centred: Floats) -> float:
-    """How much more the variance would be if heavy rows erred as much as their step's rows do.
+def _bootstrap_correction(sample: Sample) -> Estimate:
+    """What the residuals say must be added to the bootstrap values."""
+    if sample.bootstrap is None:
+        return Estimate(0.0, np.zeros(len(sample.trajectories)))
+    return sample.correction(sample.bootstrap.density_ratio)
 
-    With one click in a hundred, the few heavy rows mostly show none, and look falsely steady. If
-    the weights are on so few rows that they may show none at all, the unweighted rows have a say.
-    """
-    step, shares, squares = weights.steps.step, weights.shares, centred * centred
-    mass = np.bincount(step, shares)
-    usual = np.bincount(step, shares * squares) / np.where(mass > 0, mass, 1.0)
-    rows, plain = np.bincount(step), np.bincount(step, squares)
-    # An error that comes once in k rows has a kurtosis of k.
-    surprise_rate = 1 / (rows * np.bincount(step, (squares / plain.clip(1e-300)[step]) ** 2)).clip(
-        1
+
+def _with_bootstrap_error(estimate: Estimate, sample: Sample) -> Estimate:
+    """The estimate, widened for the model's bias in the bootstrap values."""
+    layout, bootstrap = sample.trajectories, sample.bootstrap
+    if bootstrap is None:
+        return estimate
+    weight = sample.weights.normalized if sample.weights else layout.row_weight / len(layout)
+    visits = float(layout.row_weight @ bootstrap.density_ratio) / len(layout)
+    variance = intervals.bootstrap_drift_variance(
+        layout, weight, sample.residual, bootstrap.truncated, visits
     )
-    surprises = surprise_rate * mass**2 / np.bincount(step, shares * shares).clip(1e-300)
-    usual += (plain / rows - usual).clip(0) / (1 + surprises / _ENOUGH_SURPRISES)
-    heaviness = (shares - 1 / len(weights.steps)).clip(0) ** 2
-    return max(float(heaviness @ (usual[step] - squares)), 0.0)
+    bootstrapped = float((weight * layout.cumulative_discount)[layout.last] @ bootstrap.value)
+    shared_error = intervals.aggregation_error(bootstrapped) if bootstrap.aggregated else 0.0
+    return intervals.widened(estimate, variance, shared_error)

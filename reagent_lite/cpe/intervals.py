@@ -1,11 +1,27 @@
-"""Estimates that know what each episode did to them, and their intervals over whole units."""
+"""Everything that sets the width of an interval.
 
-from dataclasses import dataclass
+An estimator gives its influence function: each episode's first-order effect on the estimate. The
+interval is the estimate plus or minus a quantile times the cluster-robust standard error of those
+effects. Each adjustment to that is one function here. It either cites its source, or is marked
+"Ablated": `python -m benchmarks.cpe_ablation` switches it off and counts what goes wrong.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
-from reagent_lite.arrays import Floats, Ints
+from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe.report import Interval
+from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
+
+LEVEL = 0.95
+DIAGNOSTIC_LEVEL = 0.999
+"""The level at which a diagnostic tells a fault from bad luck."""
+
+_LARGEST = 1e100  # so that a variance still fits in float64
+_ENOUGH_EVENTS = 20  # from about this many, the weighted rows estimate their own variance well
+_AGGREGATION_ERROR = 0.05  # the relative error that a value from trees is assumed to have
 
 
 @dataclass(frozen=True)
@@ -14,58 +30,218 @@ class Estimate:
 
     value: float
     influence: Floats
-    """[E]: how far each episode pulls the value, to first order."""
-    unseen_variance: float = 0.0
-    """What the sample hides when its heaviest weights happen to meet no surprise."""
+    """[E]: each episode's first-order effect on the value."""
+    extra_variance: float = 0.0
+    """Variance that the influences do not show. It adds up in a difference too."""
     shared_error: float = 0.0
-    """The standard deviation of an error that all estimates make together, with its sign here."""
+    """The signed standard deviation of an error common to all estimates, which can cancel."""
 
     def __add__(self, other: "Estimate") -> "Estimate":
         return Estimate(
             self.value + other.value,
             self.influence + other.influence,
-            self.unseen_variance + other.unseen_variance,
+            self.extra_variance + other.extra_variance,
             self.shared_error + other.shared_error,
         )
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return self + Estimate(
-            -other.value, -other.influence, other.unseen_variance, -other.shared_error
+            -other.value, -other.influence, other.extra_variance, -other.shared_error
         )
 
-
-def mean(values: Floats) -> Estimate:
-    """The average of one number an episode."""
-    value = float(values.mean())
-    return Estimate(value, (values - value) / len(values))
+    @property
+    def is_finite(self) -> bool:
+        return bool(abs(self.value) + np.abs(self.influence).max() < _LARGEST)
 
 
-def standard_error(estimate: Estimate, units: Ints) -> float:
-    """`units` numbers each episode's unit from 0, without gaps. One unit gives infinity."""
-    pulls = np.bincount(units, estimate.influence)
-    if len(pulls) < 2:
+def mean(values: Floats, sample_weight: Floats) -> Estimate:
+    """The weighted mean of one number an episode, linearized as a ratio of two sums."""
+    share = sample_weight / sample_weight.sum()
+    value = float((sample_weight * values).sum() / sample_weight.sum())
+    return Estimate(value, share * (values - value))
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """The paired difference. It is exactly 0 if only rounding tells the two apart."""
+    gap = first - second
+    size = abs(second.value) + np.abs(second.influence).sum()
+    if abs(gap.value) + np.abs(gap.influence).sum() <= 1e-9 * size:
+        return Estimate(0.0, np.zeros_like(gap.influence))
+    return gap
+
+
+# From an estimate to its interval.
+
+
+def standard_error(estimate: Estimate, unit: Ints) -> float:
+    """The cluster-robust standard error (Liang and Zeger 1986). One unit gives infinity."""
+    scores = np.bincount(unit, estimate.influence)
+    if len(scores) < 2:
         return np.inf
-    sampling = pulls @ pulls * len(pulls) / (len(pulls) - 1)
-    return float(np.sqrt(sampling + estimate.unseen_variance + estimate.shared_error**2))
+    sampling_variance = scores @ scores * len(scores) / (len(scores) - 1)
+    return float(np.sqrt(sampling_variance + estimate.extra_variance + estimate.shared_error**2))
 
 
-def bounds(estimate: Estimate, units: Ints, level: float = 0.95) -> tuple[float, float]:
-    """The interval that resampling whole units would give, in closed form.
-
-    Rare rewards and heavy weights make a normal interval too short, in two ways. The variance
-    rests on a few units, so Student's t gets Satterthwaite's degrees of freedom. And the mean is
-    skewed, so its long side gets the Cornish-Fisher term of a studentized mean (Hall 1992).
-    """
-    error = standard_error(estimate, units)
+def bounds(
+    estimate: Estimate, unit: Ints, level: float = LEVEL, comparisons: int = 1
+) -> tuple[float, float]:
+    """The ends of an interval that holds at this level, together with `comparisons - 1` others."""
+    error = standard_error(estimate, unit)
     if error == 0 or not np.isfinite(error):
         return estimate.value - error, estimate.value + error
-    pulls = np.bincount(units, estimate.influence) / error
-    squares = pulls * pulls
-    unsteadiness = float(squares @ squares - squares.sum() ** 2 / len(pulls))
-    freedom = min(len(pulls) - 1, 2 / max(unsteadiness, 1e-12))
-    reach = float(stdtrit(freedom, (1 + level) / 2))
-    skew = float(squares @ pulls) * (2 * min(reach, 2.0) ** 2 + 1) / 6
+    scores = np.bincount(unit, estimate.influence) / error
+    upper = (1 + bonferroni(level, comparisons)) / 2
+    quantile = float(stdtrit(satterthwaite_degrees_of_freedom(scores), upper))
+    # The expansion for skew grows with the square of the quantile and is poor far in the tail. So
+    # its quantile stops at 2, raised only by as much as the correction for comparisons needs.
+    limit = 2.0 * float(ndtri(upper) / ndtri((1 + level) / 2))
+    shift = cornish_fisher_shift(scores, min(quantile, limit))
     return (
-        estimate.value - (reach + max(-skew, 0)) * error,
-        estimate.value + (reach + max(skew, 0)) * error,
+        estimate.value - (quantile + max(-shift, 0)) * error,
+        estimate.value + (quantile + max(shift, 0)) * error,
+    )
+
+
+def interval(
+    estimate: Estimate, unit: Ints, possible: tuple[float, float], comparisons: int = 1
+) -> Interval:
+    """The reported interval. It is cut to the `possible` range, unless the value is outside it."""
+    low, high = bounds(estimate, unit, LEVEL, comparisons)
+    least, most = possible
+    if least <= estimate.value <= most:
+        low, high = max(low, least), min(high, most)
+    if not np.isfinite(high - low):  # one unit and an unbounded return; JSON has no infinity
+        low, high = max(low, -_LARGEST), min(high, _LARGEST)
+    return Interval(value=estimate.value, low=low, high=high)
+
+
+def excludes(estimate: Estimate, unit: Ints, expected: float, margin: float = 0.0) -> bool:
+    """Whether the estimate is further from `expected` than both the margin and chance allow."""
+    low, high = bounds(estimate, unit, DIAGNOSTIC_LEVEL)
+    return abs(estimate.value - expected) > margin and not low <= expected <= high
+
+
+def bonferroni(level: float, comparisons: int) -> float:
+    """The level for each of several intervals, so that all hold at once (Dunn 1961)."""
+    return 1 - (1 - level) / comparisons
+
+
+def satterthwaite_degrees_of_freedom(scores: Floats) -> float:
+    """Fewer degrees of freedom when the variance rests on few units (Satterthwaite 1946).
+
+    `scores` are the units' influences over the standard error, so their squares add up to about
+    1. A scaled chi-square with the variance of that sum has 2 / variance degrees of freedom.
+    """
+    squares = scores * scores
+    variance = float(squares @ squares - squares.sum() ** 2 / len(scores))
+    return min(len(scores) - 1, 2 / max(variance, 1e-12))
+
+
+def cornish_fisher_shift(scores: Floats, quantile: float) -> float:
+    """How far skew moves a studentized mean's quantile (Hall 1992). Only the long side grows."""
+    return float((scores * scores) @ scores) * (2 * quantile**2 + 1) / 6
+
+
+# Adjustments for large importance weights.
+
+
+def leverage_correction(weights: ImportanceWeights) -> Floats:
+    """[N]: the factor from a residual to the leave-one-out one (HC3; MacKinnon and White 1985).
+
+    A heavy row pulls its step's weighted mean toward itself, which shrinks its own residual. The
+    factor is 1 under the behavior policy, and at most 20 for a row that has all the weight.
+    """
+    layout = weights.trajectories
+    return (1 - layout.row_weight / len(layout)) / np.maximum(1 - weights.normalized, 0.05)
+
+
+def rare_event_variance(weights: ImportanceWeights, residual: Floats) -> float:
+    """Extra variance for large weights whose rows happened to have small residuals. Ablated.
+
+    With one click in a hundred rows, the few heavy rows mostly have none, and the estimate looks
+    precise. So each heavy row is assumed to have its step's typical squared residual.
+    """
+    layout = weights.trajectories
+    step = layout.step
+    # Sampling weights may depend on the reward, so they belong with the residual.
+    weight = weights.normalized / layout.row_weight
+    squares = (residual * layout.row_weight) ** 2
+
+    total_weight = np.bincount(step, weight)
+    weighted = np.bincount(step, weight * squares) / np.where(total_weight > 0, total_weight, 1.0)
+    rows, sum_of_squares = np.bincount(step), np.bincount(step, squares)
+    unweighted = sum_of_squares / rows
+
+    # If the weight is on too few rows to expect many events, the unweighted rows say what is
+    # typical. A residual that comes once in k rows has a kurtosis of k.
+    kurtosis = rows * np.bincount(step, (squares / sum_of_squares.clip(1e-300)[step]) ** 2)
+    effective_rows = total_weight**2 / np.bincount(step, weight * weight).clip(1e-300)
+    events = effective_rows / kurtosis.clip(1)
+    typical = weighted + (unweighted - weighted).clip(0) / (1 + events / _ENOUGH_EVENTS)
+
+    excess_weight = (weight - 1 / len(layout)).clip(0)
+    return max(float(excess_weight**2 @ (typical[step] - squares)), 0.0)
+
+
+# Adjustments for the error of the value model.
+
+
+def with_model_variance(direct: Estimate, correction: Estimate) -> Estimate:
+    """DM with the sampling error of the fitted model, not only that of the first states.
+
+    `correction` is the mean of the Bellman residuals weighted by density ratios. Its influence is
+    the model's part of the efficient influence function (Kallus and Uehara 2020).
+    """
+    influence = direct.influence + correction.influence
+    return Estimate(direct.value, influence, residual_bias_variance(correction))
+
+
+def residual_bias_variance(correction: Estimate) -> float:
+    """Extra variance for DM, so that its interval reaches its own corrected value. Ablated."""
+    return (correction.value / 2) ** 2
+
+
+def bootstrap_drift_variance(
+    layout: Trajectories, weight: Floats, residual: Floats, truncated: Bools, visits: float
+) -> float:
+    """Extra variance for the model's bias after truncation, which no weight corrects. Ablated.
+
+    The model is assumed to go on erring as it does in the last third of the logged steps, for the
+    `visits` discounted steps that an average episode still has to go.
+    """
+    late = layout.step >= 2 * int(np.median(layout.lengths[truncated])) // 3
+    mass = np.where(late, layout.cumulative_discount * weight, 0.0)
+    drift = layout.sum_by_episode(mass * residual) * visits / (mass.sum() or 1.0)
+    # The square of a sum overstates the squared bias by the sum of the squares.
+    return max(float(drift.sum() ** 2 - drift @ drift), 0.0)
+
+
+def aggregation_error(bootstrapped_value: float) -> float:
+    """The standard deviation of the value that trees supply after truncation. Ablated.
+
+    A leaf pools states whose futures differ, and the residuals need not show that bias.
+    """
+    return _AGGREGATION_ERROR * bootstrapped_value
+
+
+def extrapolation_allowance(value: float, disagreement: float) -> float:
+    """What checkpoint selection subtracts from a lower bound from trees on narrow logs. Ablated.
+
+    `disagreement` is the share of the logged actions that the policy would not take.
+    """
+    return _AGGREGATION_ERROR * disagreement * abs(value)
+
+
+def covering(biased: Interval, unbiased: Interval) -> Interval:
+    """MAGIC's interval, stretched over WDR's: its variance omits the bias it accepts. Ablated."""
+    low, high = min(biased.low, unbiased.low), max(biased.high, unbiased.high)
+    return Interval(value=biased.value, low=low, high=high)
+
+
+def widened(estimate: Estimate, variance: float, shared_error: float = 0.0) -> Estimate:
+    """The estimate with one of the allowances above."""
+    return replace(
+        estimate,
+        extra_variance=estimate.extra_variance + variance,
+        shared_error=estimate.shared_error + shared_error,
     )

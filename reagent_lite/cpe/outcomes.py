@@ -1,96 +1,80 @@
-"""All the estimates of one signal, the choice of a headline among them, and their intervals."""
+"""A policy with its weights and value model, its estimates, and the choice of a headline."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from reagent_lite.arrays import Ints
-from reagent_lite.cpe import estimators
-from reagent_lite.cpe.estimators import Values
-from reagent_lite.cpe.intervals import Estimate, bounds, standard_error
-from reagent_lite.cpe.predictions import Predictions
+from reagent_lite.cpe import estimators, intervals
+from reagent_lite.cpe.behavior import Propensities, importance_weights
+from reagent_lite.cpe.estimators import Sample
+from reagent_lite.cpe.fqe import ValueModel, fit_value_models
+from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import Baseline, Headline, Interval, Outcome
-from reagent_lite.cpe.weights import Weights
+from reagent_lite.cpe.weights import ImportanceWeights
+from reagent_lite.settings import Settings
 
-NAMES = ("dm", "ips", "wips", "dr", "wdr", "magic")
 _CLEARLY_NARROWER = 0.8
-_TOO_LARGE = 1e100  # so that a variance still fits in float64
 
 
 @dataclass(frozen=True)
-class Side:
-    """A policy under evaluation: the candidate, or a baseline."""
+class Fitted:
+    """What the estimators need of one policy."""
 
-    name: str
-    matrix: Any
-    weights: Weights | None
-    predictions: Predictions | None
-    """None without a value model."""
+    problem: Problem
+    weights: ImportanceWeights | None
+    model: ValueModel | None
 
     @property
     def effective_sample_size(self) -> float:
         return self.weights.effective_sample_size if self.weights else 0.0
 
+    def sample(self, signal: int = 0) -> Sample:
+        """Of the reward (signal 0) or of a metric."""
+        reward = self.problem.signals[self.problem.rows, signal]
+        values = self.model.values(signal) if self.model else None
+        return Sample(self.problem.trajectories, reward, self.weights, values)
+
 
 @dataclass(frozen=True)
 class Estimates:
-    """Of one signal. An estimator that gives no number is absent."""
+    """Of one signal, by estimator. An estimator that gives no number is absent."""
 
+    signal: int
     logged: Estimate
     policy: dict[str, Estimate]
-    baseline: dict[str, Estimate] | None
-    """None when the baseline is the logged return."""
+    baseline: dict[str, Estimate]
 
-    def against(self, name: str) -> Estimate | None:
-        return self.logged if self.baseline is None else self.baseline.get(name)
-
-    def lift(self, name: str | None) -> Estimate | None:
-        baseline = self.against(name) if name else None
-        if baseline is None or name not in self.policy:
-            return None
-        lift = self.policy[name] - baseline
-        size = abs(baseline.value) + np.abs(baseline.influence).sum()
-        if abs(lift.value) + np.abs(lift.influence).sum() <= 1e-9 * size:
-            return Estimate(0.0, np.zeros_like(lift.influence))  # only rounding tells them apart
-        return lift
+    def lift(self, name: str) -> Estimate | None:
+        if name in self.policy and name in self.baseline:
+            return intervals.difference(self.policy[name], self.baseline[name])
+        return None
 
 
-def values_of(problem: Problem, predictions: Predictions | None, signal: int = 0) -> Values:
-    return predictions.values(signal) if predictions else Values.zero(problem.steps)
+def fit_policies(
+    problem: Problem, propensities: Propensities, settings: Settings
+) -> tuple[list[Fitted], Fitted]:
+    """The problem's targets, and the behavior policy, which has a model only if it needs one."""
+    weights = [importance_weights(problem, target, propensities) for target in problem.targets]
+    policies = [(target.matrix, w) for target, w in zip(problem.targets, weights, strict=True)]
+    # A target that is the behavior policy shares its model, and so shows a lift of exactly 0.
+    behavior = next((i for i, w in enumerate(weights) if w and not w.log_ratio.any()), None)
+    if behavior is None and problem.truncated.any():
+        behavior = len(policies)
+        policies.append((problem.behavior_matrix, None))
+    models = fit_value_models(problem, policies, settings)
+    targets = [Fitted(problem, each, models[index]) for index, each in enumerate(weights)]
+    return targets, Fitted(problem, None, None if behavior is None else models[behavior])
 
 
-def estimate_side(problem: Problem, side: Side, signal: int) -> dict[str, Estimate]:
-    reward = problem.signals[problem.rows, signal]
-    values = values_of(problem, side.predictions, signal)
-    weights, found = side.weights, {}
-    if side.predictions:
-        direct = estimators.dm(problem.steps, values)
-        found["dm"] = _with_error(direct, side.predictions.start_error(signal))
-    if weights:
-        found["ips"] = estimators.ips(weights, reward, values)
-        if side.effective_sample_size > 0:
-            found["wips"] = estimators.wips(weights, reward, values)
-    if weights and side.predictions:
-        found["dr"] = estimators.dr(weights, reward, values)
-        found["wdr"] = estimators.wdr(weights, reward, values)
-        found["magic"] = estimators.magic(weights, reward, values, problem.units)
-        bias = side.predictions.tail_bias(weights, signal)
-        found |= {name: each + bias for name, each in found.items() if name != "dm"}
-    return {name: each for name, each in found.items() if is_sound(each)}
+def estimate_signal(targets: list[Fitted], behavior: Fitted, signal: int = 0) -> Estimates:
+    """The first target, against the second or, if there is none, against the logged return."""
+    logged = estimators.logged(behavior.sample(signal))
+    policy, *others = (estimators.estimate_all(each.sample(signal)) for each in targets)
+    baseline = others[0] if others else dict.fromkeys(estimators.ESTIMATORS, logged)
+    return Estimates(signal, logged, policy, baseline)
 
 
-def _with_error(direct: Estimate, error: Estimate) -> Estimate:
-    """A model's value, with an interval that reaches at least to where its residuals point."""
-    return Estimate(direct.value, direct.influence + error.influence, (error.value / 2) ** 2)
-
-
-def is_sound(estimate: Estimate) -> bool:
-    return bool(abs(estimate.value) + np.abs(estimate.influence).max() < _TOO_LARGE)
-
-
-def choose_headline(found: Estimates, weights_suffice: bool, units: Ints) -> str | None:
+def choose_headline(found: Estimates, weights_suffice: bool, unit: Ints) -> str | None:
     """WDR; WIPS if its lift is clearly more precise; DM if the weights cannot be relied on.
 
     The choice never looks at the size or sign of a lift.
@@ -99,62 +83,38 @@ def choose_headline(found: Estimates, weights_suffice: bool, units: Ints) -> str
     if not weights_suffice and "dm" in lifts:
         return "dm"
     if "wdr" in lifts and "wips" in lifts:
-        wdr, wips = (standard_error(lifts[name], units) for name in ("wdr", "wips"))
+        wdr, wips = (intervals.standard_error(lifts[name], unit) for name in ("wdr", "wips"))
         return "wips" if wips < _CLEARLY_NARROWER * wdr else "wdr"
     return next(iter(lifts), None)
 
 
-def interval(estimate: Estimate, units: Ints, allowed: tuple[float, float]) -> Interval:
-    """The 95% interval, kept to what is `allowed` unless the estimate itself is outside that."""
-    low, high = bounds(estimate, units)
-    least, most = allowed
-    if least <= estimate.value <= most:
-        low, high = max(low, least), min(high, most)
-    if not np.isfinite(high - low):  # one unit, and rewards that set no limit
-        low, high = max(low, -_TOO_LARGE), min(high, _TOO_LARGE)
-    return Interval(value=estimate.value, low=low, high=high)
-
-
 def outcome(
-    problem: Problem, found: Estimates, signal: int, headline: str | None, baseline_name: str
+    problem: Problem, found: Estimates, headline: str | None, baseline_name: str, comparisons: int
 ) -> Outcome:
-    units, allowed = problem.units, problem.allowed_range(signal)
-    estimates: dict[str, Interval | None] = dict.fromkeys(NAMES)
-    estimates |= {name: interval(each, units, allowed) for name, each in found.policy.items()}
-    blend, unbiased = estimates["magic"], estimates["wdr"]
-    if blend and unbiased:
-        # MAGIC trades variance for a bias that its own spread does not show.
-        blend.low, blend.high = min(blend.low, unbiased.low), max(blend.high, unbiased.high)
-    leading, lift = estimates.get(headline or ""), found.lift(headline)
-    baseline, width = found.against(headline or ""), allowed[1] - allowed[0]
+    """The estimates with their intervals, as the report holds them."""
+    low, high = possible = problem.possible_returns(found.signal)
+
+    def interval(estimate: Estimate, within: tuple[float, float] = possible) -> Interval:
+        return intervals.interval(estimate, problem.unit, within, comparisons)
+
+    estimates = estimators.with_intervals(found.policy, problem.unit, possible, comparisons)
+    leading = estimates[headline] if headline else None
+    lift = found.lift(headline) if headline else None
+    baseline = found.logged if len(problem.targets) == 1 else found.baseline.get(headline or "")
     return Outcome(
-        logged=interval(found.logged, units, allowed),
-        baseline=Baseline(name=baseline_name, **dict(interval(baseline, units, allowed)))
-        if baseline
-        else None,
+        logged=interval(found.logged),
+        baseline=Baseline(name=baseline_name, **dict(interval(baseline))) if baseline else None,
         estimates=estimates,
-        headline=Headline(estimator=headline, **dict(leading)) if leading and headline else None,
-        lift=interval(lift, units, (-width, width)) if lift else None,
+        headline=Headline(estimator=headline, **dict(leading)) if headline and leading else None,
+        lift=interval(lift, (low - high, high - low)) if lift else None,
     )
 
 
-def one_step_outcome(problem: Problem, side: Side) -> dict[str, Interval | None]:
-    steps, reward, model = problem.steps, problem.signals[problem.rows, 0], side.predictions
-    found = {"logged": estimators.row_mean(steps, reward)}
-    of_action = model.action_reward if model else np.zeros(len(reward))
-    of_policy = model.policy_reward if model else of_action
-    if model:
-        found["dm"] = _with_error(estimators.row_mean(steps, of_policy), model.reward_error())
-    if side.weights:
-        ratios = side.weights.log_ratio
-        found |= estimators.one_step(steps, ratios, reward, of_action, of_policy)
-        if not model:
-            del found["dr"]
-        if np.isneginf(ratios).all():
-            del found["snips"]
-    allowed = float(problem.signals[:, 0].min()), float(problem.signals[:, 0].max())
-    return dict.fromkeys(("logged", "dm", "ips", "snips", "dr")) | {
-        name: interval(each, problem.units, allowed)
+def one_step_outcome(policy: Fitted, comparisons: int) -> dict[str, Interval | None]:
+    problem, values = policy.problem, policy.model.immediate_values() if policy.model else None
+    found = estimators.estimate_one_step(replace(policy.sample(), values=values))
+    possible = float(problem.signals[:, 0].min()), float(problem.signals[:, 0].max())
+    return {
+        name: intervals.interval(each, problem.unit, possible, comparisons) if each else None
         for name, each in found.items()
-        if is_sound(each)
     }

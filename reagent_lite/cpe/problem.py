@@ -12,17 +12,27 @@ from scipy.sparse import csr_array
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal
-from reagent_lite.cpe.weights import Steps
+from reagent_lite.cpe.duplicates import Duplicates, find_duplicates
+from reagent_lite.cpe.weights import Trajectories
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization, Transform
 from reagent_lite.normalization.module import Normalizer
 from reagent_lite.settings import Settings
 
-Policy = Floats | SquashedNormal
-"""Probabilities over `Episodes.choices`, NaN in a state where they are unknown; or a density."""
+Distribution = Floats | SquashedNormal
+"""A policy in every state: probabilities over `Episodes.choices` (NaN if unknown), or a density."""
 
 _DRAWS = 2  # a continuous policy's value in a state is averaged over this many of its actions
+
+
+@dataclass(frozen=True)
+class Target:
+    """A policy to be evaluated."""
+
+    matrix: Any
+    """Sparse [S, C] probabilities. A state's row is empty where the policy is unknown."""
+    distribution: Distribution
 
 
 @dataclass(frozen=True)
@@ -41,47 +51,73 @@ class Problem:
     features: NDArray[np.float32]
     """[S, width], normalized."""
     choices: Choices
-    """The candidates: codes if discrete, else normalized features."""
-    chosen: Ints
-    """[N]: the logged action's position among the C."""
-    policies: list[Any]
-    """A sparse [S, C] matrix of probabilities each; a state's row is empty where unknown."""
+    """The candidates: indexes of discrete actions, or else normalized action features."""
+    logged_action: Ints
+    """[N]: the logged action's index among the C candidates."""
+    targets: list[Target]
+    duplicates: Duplicates | None
+
+    @property
+    def named_actions(self) -> bool:
+        """Whether the candidates are indexes of discrete actions, and not rows of features."""
+        return self.choices.candidates.ndim == 1
 
     @cached_property
-    def counted(self) -> Bools:
-        """[N]: the row lies within the horizon."""
+    def in_horizon(self) -> Bools:
+        """[N]"""
         return self.episodes.step < (self.horizon or self.episodes.rows)
 
     @cached_property
-    def ended(self) -> Floats:
+    def terminal(self) -> Floats:
         """[N]: 1 where the episode really ended after this row, else 0."""
         return (self.episodes.complete & (self.episodes.next_state < 0)).astype(np.float64)
 
     @cached_property
-    def owner(self) -> Ints:
+    def candidate_state(self) -> Ints:
         """[C]: each candidate's state."""
         return owners_of(self.choices.offsets)
 
     @cached_property
+    def candidate_count(self) -> Ints:
+        """[S]"""
+        return np.diff(self.choices.offsets)
+
+    @cached_property
+    def sample_weight(self) -> Floats:
+        """Each episode's sampling weight, scaled to a mean of 1 over the scored episodes."""
+        weight = self.episodes.sample_weight
+        return (
+            np.ones(len(self.episodes)) if weight is None else weight / weight[self.scored].mean()
+        )
+
+    @cached_property
+    def row_weight(self) -> Floats:
+        """[N]: the sampling weight of each row's episode."""
+        return self.sample_weight[self.episodes.episode_of_row]
+
+    def fit_weight(self, rows: Ints) -> Floats | None:
+        """The `sample_weight` for fitting a model on these rows; None if the logs have none."""
+        return None if self.episodes.sample_weight is None else self.row_weight[rows]
+
+    @cached_property
     def rows(self) -> Ints:
-        """The scored rows, which `steps` lays out."""
+        """The scored rows, which `trajectories` lays out."""
         return self.rows_of(self.scored)
 
     @cached_property
-    def steps(self) -> Steps:
-        return self.steps_of(self.scored)
+    def trajectories(self) -> Trajectories:
+        return self.trajectories_of(self.scored)
 
-    @cached_property
-    def units(self) -> Ints:
+    @property
+    def unit(self) -> Ints:
         """The unit of each scored episode, numbered from 0."""
-        return np.unique(self.episodes.unit[self.scored], return_inverse=True)[1]
+        return self.trajectories.unit
 
     @cached_property
-    def cut(self) -> Bools:
-        """For each scored episode: some of what counts lies past its last row."""
-        steps = self.steps
-        within = steps.lengths < (self.horizon or np.inf)
-        return within & (steps.discount[steps.last] > 0)
+    def truncated(self) -> Bools:
+        """For each scored episode: some of its return within the horizon follows its last row."""
+        layout = self.trajectories
+        return (layout.lengths < (self.horizon or np.inf)) & (layout.discount[layout.last] > 0)
 
     @cached_property
     def time_limit(self) -> int | None:
@@ -92,39 +128,45 @@ class Problem:
         return int(lengths.max()) if common and self.episodes.terminal[longest].all() else None
 
     @cached_property
-    def logger(self) -> Any:
-        """The logged actions as a policy, unknown in the final states."""
-        ends = np.arange(len(self.features) + 1).clip(max=len(self.chosen))
-        shape = len(self.features), len(self.owner)
-        return csr_array((np.ones(len(self.chosen)), self.chosen, ends), shape=shape)
+    def behavior_matrix(self) -> Any:
+        """The logged actions as a policy, like `Target.matrix`. It is unknown in final states."""
+        rows = len(self.logged_action)
+        ends = np.arange(len(self.features) + 1).clip(max=rows)
+        shape = len(self.features), len(self.candidate_state)
+        return csr_array((np.ones(rows), self.logged_action, ends), shape=shape)
 
     def rows_of(self, episodes: Ints) -> Ints:
-        """The rows that count, of episodes given in rising order."""
+        """The rows within the horizon, of episodes given in rising order."""
         wanted = np.zeros(len(self.episodes), dtype=bool)
         wanted[episodes] = True
-        return np.flatnonzero(wanted[self.episodes.episode_of_row] & self.counted)
+        return np.flatnonzero(wanted[self.episodes.episode_of_row] & self.in_horizon)
 
-    def steps_of(self, episodes: Ints) -> Steps:
-        lengths = np.diff(self.episodes.offsets)[episodes].clip(
-            max=self.horizon or self.episodes.rows
+    def trajectories_of(self, episodes: Ints) -> Trajectories:
+        lengths = np.diff(self.episodes.offsets)[episodes]
+        return Trajectories.of(
+            offsets_of(lengths.clip(max=self.horizon or self.episodes.rows)),
+            self.discount[self.rows_of(episodes)],
+            self.sample_weight[episodes],
+            np.unique(self.episodes.unit[episodes], return_inverse=True)[1],
         )
-        return Steps(offsets_of(lengths), self.discount[self.rows_of(episodes)])
 
-    def folds(self, count: int) -> list[tuple[Ints, Ints]]:
-        """Places in `scored`, each with the rows of other units that its models are fitted on."""
+    def folds(self, count: int) -> list["Fold"]:
+        """The folds for cross-fitting: one is enough if the unscored units have plenty of rows."""
         unit = self.episodes.unit
-        spare = np.flatnonzero(~np.isin(unit, unit[self.scored]))
-        if len(self.rows_of(spare)) >= 2 * len(self.rows):
+        unscored = np.flatnonzero(~np.isin(unit, unit[self.scored]))
+        if len(self.rows_of(unscored)) >= 2 * len(self.rows):
             count = 1
         folds = []
         for number in range(count):
-            places = np.flatnonzero(self.units % count == number)
-            others = self.rows_of(np.flatnonzero(~np.isin(unit, unit[self.scored[places]])))
-            if len(places) and len(others):
-                folds.append((places, others))
+            index = np.flatnonzero(self.unit % count == number)
+            episodes = self.scored[index]
+            fit_rows = self.rows_of(np.flatnonzero(~np.isin(unit, unit[episodes])))
+            if len(index) and len(fit_rows):
+                rows = self.rows_of(episodes)
+                folds.append(Fold(index, np.searchsorted(self.rows, rows), rows, fit_rows))
         return folds
 
-    def allowed_range(self, signal: int = 0) -> tuple[float, float]:
+    def possible_returns(self, signal: int = 0) -> tuple[float, float]:
         """The least and the most that an episode could return, at the logged rewards."""
         most_steps = min(self.horizon or np.inf, self.time_limit or np.inf)
         discount = float(self.discount.max())
@@ -139,29 +181,46 @@ class Problem:
         )
 
 
-def pose(
+@dataclass(frozen=True)
+class Fold:
+    """Some of the scored units, and the rows of all other units, on which their models are fit."""
+
+    episode_index: Ints
+    """Into `Problem.scored`."""
+    row_index: Ints
+    """Into `Problem.rows`."""
+    rows: Ints
+    fit_rows: Ints
+
+
+def build_problem(
     episodes: Episodes,
     scored: Bools,
-    policies: Sequence[Policy],
+    policies: Sequence[Distribution],
     normalization: Normalization,
     settings: Settings,
 ) -> Problem:
     """The problem of estimating these policies' returns from the start of the scored episodes."""
     gamma = settings.gamma if settings.cpe.gamma is None else settings.cpe.gamma
+    # A truncated episode goes on even where its next state was not logged.
     goes_on = ~episodes.complete | (episodes.next_state >= 0)
-    going = replace(episodes, next_state=np.where(goes_on, 0, -1))
-    discount = going.discounts(gamma, settings.time_unit)
+    continuing = replace(episodes, next_state=np.where(goes_on, 0, -1))
     horizon = settings.cpe.horizon
     if horizon is None and gamma == 1 and not episodes.terminal.any():
-        horizon = int(episodes.step.max()) + 1  # the whole of an endless episode has no sum
+        horizon = int(episodes.step.max()) + 1  # an endless episode has no undiscounted return
 
+    duplicates = find_duplicates(episodes)
+    if duplicates:
+        episodes = duplicates.merged
+        policies = [duplicates.add_up(np.asarray(policy)) for policy in policies]
     if episodes.choices is None:
-        choices, matrices = _drawn(episodes, policies, np.random.default_rng(settings.seed))
-        chosen = choices.offsets[: episodes.rows]
+        rng = np.random.default_rng(settings.seed)
+        choices, matrices = _sample_candidates(episodes, policies, rng)
+        logged_action = choices.offsets[: episodes.rows]
     else:
-        choices, chosen = episodes.choices, episodes.chosen
+        choices, logged_action = episodes.choices, episodes.chosen
         matrices = [_sparse(np.asarray(policy), choices.offsets) for policy in policies]
-    if episodes.schema.action_kind != "discrete":
+    if episodes.schema.action_space.feature_column:
         choices = Choices(choices.offsets, _normalized(choices.candidates, normalization.action))
     return Problem(
         episodes=episodes,
@@ -169,11 +228,12 @@ def pose(
         gamma=gamma,
         horizon=horizon,
         signals=np.column_stack([episodes.reward, *episodes.metrics.values()]),
-        discount=discount,
+        discount=continuing.discounts(gamma, settings.time_unit),
         features=_normalized(episodes.states, normalization.state),
         choices=choices,
-        chosen=chosen,
-        policies=matrices,
+        logged_action=logged_action,
+        targets=[Target(*pair) for pair in zip(matrices, policies, strict=True)],
+        duplicates=duplicates,
     )
 
 
@@ -183,26 +243,27 @@ def _normalized(raw: Floats, transforms: Sequence[Transform]) -> NDArray[np.floa
 
 
 def _sparse(probabilities: Floats, offsets: Ints) -> Any:
-    possible = probabilities > 0
-    ends = offsets_of(np.add.reduceat(possible, offsets[:-1], dtype=np.int64))
+    positive = probabilities > 0
+    ends = offsets_of(np.add.reduceat(positive, offsets[:-1], dtype=np.int64))
     shape = len(offsets) - 1, len(probabilities)
-    return csr_array((probabilities[possible], np.flatnonzero(possible), ends), shape=shape)
+    return csr_array((probabilities[positive], np.flatnonzero(positive), ends), shape=shape)
 
 
-def _drawn(
-    episodes: Episodes, policies: Sequence[Policy], rng: np.random.Generator
+def _sample_candidates(
+    episodes: Episodes, policies: Sequence[Distribution], rng: np.random.Generator
 ) -> tuple[Choices, list[Any]]:
     """Continuous actions as candidates: in each state the logged one, then each policy's draws."""
     assert episodes.action_values is not None
-    states, each = len(episodes.states), 1 + _DRAWS * len(policies)
-    actions = np.zeros((states, each, episodes.action_values.shape[1]))
+    states, per_state = len(episodes.states), 1 + _DRAWS * len(policies)
+    actions = np.zeros((states, per_state, episodes.action_values.shape[1]))
     actions[: episodes.rows, 0] = episodes.action_values
-    offsets = np.arange(states + 1) * each
+    offsets = np.arange(states + 1) * per_state
     matrices = []
     for number, policy in enumerate(policies):
         assert isinstance(policy, SquashedNormal)
-        chances = np.zeros((states, each))
+        probabilities = np.zeros((states, per_state))
         for slot in range(1 + _DRAWS * number, 1 + _DRAWS * (number + 1)):
-            actions[:, slot], chances[:, slot] = policy.sample(rng), 1 / _DRAWS
-        matrices.append(_sparse(chances.ravel(), offsets))
-    return Choices(offsets, actions.reshape(states * each, -1)), matrices
+            actions[:, slot] = policy.sample(rng)
+            probabilities[:, slot] = 1 / _DRAWS
+        matrices.append(_sparse(probabilities.ravel(), offsets))
+    return Choices(offsets, actions.reshape(states * per_state, -1)), matrices

@@ -1,4 +1,4 @@
-"""`report.json`, and the same report as a page and in the terminal."""
+"""`report.json`, and the same report as a page, in a notebook and in the terminal."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,8 @@ from rich.table import Table
 
 from reagent_lite.console import results
 from reagent_lite.errors import InputError, newer_format
-from reagent_lite.output import PathLike
-from reagent_lite.pages import format_together, render
+from reagent_lite.output import PathLike, atomic_folder, contents
+from reagent_lite.pages import embed, format_together, render
 
 FORMAT_VERSION = 1
 JSON_FILE, HTML_FILE = "report.json", "report.html"
@@ -23,7 +23,7 @@ class _Part(BaseModel):
 
 
 class Interval(_Part):
-    """A value with its 95% interval."""
+    """A value with its confidence interval, which is 95% unless `Report.confidence` is higher."""
 
     value: float
     low: float
@@ -32,7 +32,7 @@ class Interval(_Part):
 
 class Baseline(Interval):
     name: str
-    """`logged`, or a model version."""
+    """`logged`, a model version, or the name of a function."""
 
 
 class Headline(Interval):
@@ -54,11 +54,11 @@ class Estimand(_Part):
     time_unit: float | None
     horizon: int | None
     cut_off_episodes: int
-    """Those that a value model continues, for the logger and the policy alike."""
+    """The truncated episodes, which a value model continues for every policy alike."""
 
 
 class Histogram(_Part):
-    """Of the episodes' weights, scaled to a mean of 1."""
+    """Of the episodes' importance weights, scaled to a mean of 1."""
 
     log10_edges: list[float]
     episodes: list[float]
@@ -78,9 +78,9 @@ class Diagnostics(_Part):
     top_percent_weight_share: float | None
     weights: Histogram | None
     unsupported: float
-    """The share of the policy's episodes with an action that the logger is known never to take."""
+    """The share of the policy's episodes with an action that the behavior policy never takes."""
     past_cuts: float
-    """The share of the value that rests on bootstrapping past a cut."""
+    """The share of the value that the value model supplies after truncated episodes."""
     value_model: str | None
     value_model_uses_step: bool
     value_model_converged: bool
@@ -124,15 +124,19 @@ class DataSummary(_Part):
     action_kind: str
     rows: int
     units: int
+    weighted: bool = False
+    """Whether the episodes count by `columns.weight`."""
     left_out: dict[str, int]
     """Episodes that were not scored, by reason."""
     model_versions: dict[str, int]
-    """The rows that each logging policy decided."""
+    """The rows that each behavior policy decided."""
     features: list[FeatureRow]
     warnings: list[str]
 
 
 class Candidate(_Part):
+    """A checkpoint of a training run, with its score on the validation episodes."""
+
     recipe: str
     step: int
     value: float | None
@@ -149,15 +153,28 @@ class TrainingSummary(_Part):
 
 
 class _Heading(_Part):
+    """The keys that come first in the file."""
+
     format_version: int = FORMAT_VERSION
     verdict: Verdict
     gamma: float
     episodes: int
     estimand: Estimand
     model_version: str | None
+    policy_name: str | None = None
+    """A model version, a column, a function, or the name of a candidate in a comparison."""
+    confidence: float = 0.95
+    """The level of each interval."""
 
 
 class Report(Outcome, _Heading):
+    """The result of an evaluation. Its fields are the keys of `report.json`.
+
+    Example:
+        >>> report = rl.evaluate("logs.parquet", policy="runs/a")
+        >>> report.verdict, report.lift.low, report.estimates["wdr"].value
+    """
+
     reasons: list[Reason]
     caveats: dict[str, str]
     """By estimator: why its interval must not be taken at face value."""
@@ -169,14 +186,67 @@ class Report(Outcome, _Heading):
     data: DataSummary
     training: TrainingSummary | None = None
 
+    def save(self, output: PathLike) -> None:
+        """Write `report.json` and `report.html`.
+
+        Args:
+            output: A folder that is new, is empty, or holds an earlier report.
+
+        Example:
+            >>> rl.evaluate("logs.parquet", policy=rule).save("runs/check")
+        """
+        with atomic_folder(output, is_report) as folder:
+            write_report(folder, self)
+
+    def __repr__(self) -> str:
+        return f"<Report on {self.episodes:,} episodes: {self._verdict_and_lift()}>"
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def _verdict_and_lift(self) -> str:
+        if self.lift is None:
+            return f"{self.verdict}, with no estimate of the lift"
+        value, low, high = format_together(self.lift.value, self.lift.low, self.lift.high)
+        return f"{self.verdict}, lift {value} ({low} to {high})"
+
+    def _repr_html_(self) -> str:
+        # The summary shows even where a notebook's viewer removes frames.
+        return render("summary.html", report=self) + embed(_page(self))
+
+
+class Comparison(Report):
+    """The result of `compare`: the best candidate's report, with those of all the candidates."""
+
+    best: str
+    candidates: dict[str, Report]
+    """By name, the best first."""
+    against_best: dict[str, Interval | None]
+    """Each other candidate's value less the best one's; None if a check doubts either estimate."""
+
+    def __repr__(self) -> str:
+        lines = [f"  {name}: {each._verdict_and_lift()}" for name, each in self.candidates.items()]
+        return "\n".join([f"<Comparison on {self.episodes:,} episodes, best first:", *lines]) + ">"
+
 
 def read_report(path: PathLike) -> Report:
-    """From a `report.json`, or the folder that holds one."""
+    """Read a stored report.
+
+    Args:
+        path: A `report.json`, or the folder that holds one.
+
+    Returns:
+        The report. That of `compare` is a `Comparison`, which is a `Report` with more fields.
+
+    Example:
+        >>> rl.read_report("runs/first").verdict
+        'hold'
+    """
     file = Path(path) / JSON_FILE if Path(path).is_dir() else Path(path)
     try:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] <= FORMAT_VERSION:
-            return Report.model_validate(stored)
+            return (Comparison if "candidates" in stored else Report).model_validate(stored)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, ValidationError, KeyError, TypeError) as error:
@@ -190,44 +260,67 @@ def is_report(folder: Path) -> bool:
         read_report(folder)
     except InputError:
         return False
-    return {file.name for file in folder.iterdir()} <= {JSON_FILE, HTML_FILE}
+    return contents(folder) <= {JSON_FILE, HTML_FILE}
 
 
 def write_report(folder: PathLike, report: Report) -> None:
     """Write `report.json` and `report.html` into an existing folder."""
-    from reagent_lite.cpe import plots  # matplotlib, which readers of a report do not need
-
-    page = render("report.html", report=report, plots=plots)
+    page = _page(report)
     (Path(folder) / JSON_FILE).write_text(report.model_dump_json(indent=2), encoding="utf-8")
     (Path(folder) / HTML_FILE).write_text(page, encoding="utf-8")
 
 
+def _page(report: Report) -> str:
+    from reagent_lite.cpe import plots  # matplotlib, which readers of a report do not need
+
+    template = "comparison.html" if isinstance(report, Comparison) else "report.html"
+    return render(template, report=report, plots=plots)
+
+
 def print_report(report: Report) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("", "value", "95% interval", ""):
-        table.add_column(heading, justify="right" if heading else "left", no_wrap=bool(heading))
-
-    def add(name: str, interval: Interval | None, remark: str = "", style: str = "") -> None:
-        if interval is None:
-            table.add_row(name, "none", "", "")
-        else:
-            value, low, high = format_together(interval.value, interval.low, interval.high)
-            table.add_row(name, value, f"{low} to {high}", remark, style=style)
-
-    add("logged", report.logged)
-    if report.baseline and report.baseline.name != "logged":
-        add("baseline", report.baseline, report.baseline.name)
-    for name, interval in report.estimates.items():
-        leads = report.headline is not None and report.headline.estimator == name
-        remarks = filter(None, ["headline" if leads else None, report.caveats.get(name)])
-        add(name, interval, "; ".join(remarks), "bold" if leads else "")
-    caveat = report.caveats.get(report.headline.estimator, "") if report.headline else ""
-    add("lift", report.lift, caveat, "bold")
+    """Print the estimates, or the ranking of a comparison, with the verdict and its reasons."""
     source = report.diagnostics.propensities
     about = "no propensities" if source == "none" else f"{source} propensities"
     results.print(f"Return of {report.episodes:,} episodes, gamma {report.gamma:g}, {about}")
+    if isinstance(report, Comparison):
+        ranked = report.candidates.items()
+        _print_table("lift", report, [(n, e.lift, e.verdict, n == report.best) for n, e in ranked])
+        for name, each in ranked:
+            _print_verdict(name, each)
+        return
+    headline = report.headline.estimator if report.headline else ""
+    rows: list[_Row] = [("logged", report.logged, "", False)]
+    if report.baseline and report.baseline.name != "logged":
+        rows.append(("baseline", report.baseline, report.baseline.name, False))
+    for name, interval in report.estimates.items():
+        remarks = ["headline" if name == headline else None, report.caveats.get(name)]
+        rows.append((name, interval, "; ".join(filter(None, remarks)), name == headline))
+    rows.append(("lift", report.lift, report.caveats.get(headline, ""), True))
+    _print_table("value", report, rows)
+    _print_verdict("verdict", report)
+
+
+_Row = tuple[str, Interval | None, str, bool]
+"""A name, its interval, a remark, and whether the row is bold."""
+
+
+def _print_table(quantity: str, report: Report, rows: list[_Row]) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(overflow="fold")
+    for heading in (quantity, f"{100 * report.confidence:.4g}% interval"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column()
+    for name, interval, remark, bold in rows:
+        if interval is None:
+            table.add_row(name, "none", "", remark)
+        else:
+            value, low, high = format_together(interval.value, interval.low, interval.high)
+            table.add_row(name, value, f"{low} to {high}", remark, style="bold" if bold else "")
     results.print(table)
-    colour = {"ship": "green", "hold": "yellow", "reject": "red"}[report.verdict]
-    results.print(f"verdict: {report.verdict}", style=f"bold {colour}")
+
+
+def _print_verdict(label: str, report: Report) -> None:
+    color = {"ship": "green", "hold": "yellow", "reject": "red"}[report.verdict]
+    results.print(f"{label}: {report.verdict}", style=f"bold {color}")
     for reason in report.reasons:
         results.print(f"- {reason.text}", soft_wrap=True)

@@ -5,21 +5,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from reagent_lite.arrays import Bools, Ints
-from reagent_lite.cpe import estimators
-from reagent_lite.cpe.intervals import Estimate, bounds
-from reagent_lite.cpe.predictions import Predictions
-from reagent_lite.cpe.problem import Policy, pose
-from reagent_lite.cpe.propensities import find_propensities, weigh
-from reagent_lite.cpe.value_model import fit_values
+from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe import estimators, intervals
+from reagent_lite.cpe.behavior import find_propensities, importance_weights
+from reagent_lite.cpe.fqe import ValueModel, fit_value_models
+from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.outcomes import Fitted
+from reagent_lite.cpe.problem import Distribution, Problem, Target, build_problem
+from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 from reagent_lite.training.recipes import behavior_policy_is_narrow
 
-_EVIDENCE = 0.9  # the level of the paired interval that must lie above zero
-_LEAST_SPREAD = 0.25  # of the logger's own, on narrow logs
-_BLUR = 0.05  # of the value: the error granted to trees there, for a policy that always departs
+_LEVEL = 0.9  # of the paired interval that must lie above zero
+_MIN_COVERAGE = 0.25  # of the behavior policy's own, on narrow logs
 _ROUNDING = 1e-4  # of the value: the Bellman equation is solved no more closely
 
 
@@ -30,86 +30,98 @@ class Score:
     """The lower end of the 95% interval."""
     paired: tuple[Estimate, Ints] | None = field(default=None, repr=False, compare=False)
     """The estimate by episode, and the episodes' units."""
-    doubt: float = 0.0
-    """An allowance for the model's bias, which `low` has already lost."""
+    allowance: float = 0.0
+    """For the model's bias. It is already subtracted from `low`."""
 
 
 def score_policies(
     episodes: Episodes,
     scored: Bools,
-    policies: Sequence[Policy],
+    policies: Sequence[Distribution],
     normalization: Normalization,
     settings: Settings,
 ) -> list[Score]:
     """Each policy's value on the `scored` episodes, with value models fitted on the others.
 
-    All get one estimator, so that they can be compared. It is weighted DR if the weights are
-    sound for all. Otherwise it is DM, corrected by the scored episodes' residuals: uncorrected,
-    it would favour the policy that has best learnt the noise of the episodes that both were fitted
-    on.
+    All get one estimator, so that they can be compared: WDR if the importance weights suffice for
+    all, and otherwise marginalized DR. DM alone would favor the policy that has best learned the
+    noise of the episodes on which both it and the model were fitted.
 
-    On narrow logs, trees give no score to a policy that crowds into states which the logs barely
-    reach. What goes wrong beyond them was never logged, so it would look flawless. The others
-    are doubted as far as they depart from the logged actions.
+    On logs from a narrow behavior policy, trees give no score to a policy that concentrates in
+    states which the logs barely reach. Its failures there were never logged, so it would look
+    flawless.
     """
-    problem = pose(replace(episodes, metrics={}), scored, policies, normalization, settings)
-    if len(problem.scored) == 0:
-        return [Score(None, None)] * len(policies)
-    weights = []
-    logged = episodes.propensity[problem.rows]
-    if np.isfinite(logged).all() and (logged != 1).any():  # estimating them is not worth its time
-        propensities = find_propensities(problem, settings)
-        weights = [w for each in policies if (w := weigh(problem, each, propensities))]
-    least = settings.gate.min_effective_sample_size
-    weighted = sum(each.effective_sample_size >= least for each in weights) == len(policies)
-    used = weights if weighted else [None] * len(policies)
-    logger = [problem.logger] if not weighted and behavior_policy_is_narrow(episodes) else []
-    model = fit_values(
-        problem,
-        [*problem.policies, *logger],
-        [*used, *[None] * len(logger)],
-        settings.cpe,
-        settings.seed,
-    )
-    if model.kind is None:
-        return [Score(None, None)] * len(policies)
+    unscored = [Score(None, None)] * len(policies)
+    if not (scored & episodes.from_start).any():
+        return unscored
+    episodes = replace(episodes, metrics={})
+    problem = build_problem(episodes, scored, policies, normalization, settings)
+    weights = _sufficient_weights(problem, settings)
+    to_fit = [(target.matrix, w) for target, w in zip(problem.targets, weights, strict=True)]
+    narrow = weights[0] is None and behavior_policy_is_narrow(episodes)
+    if narrow:
+        to_fit.append((problem.behavior_matrix, None))
+    models = [model for model in fit_value_models(problem, to_fit, settings) if model]
+    if not models:
+        return unscored
 
-    usual = _spread(model.predictions[-1]) if logger and model.kind == "trees" else 0.0
+    extrapolates = narrow and models[-1].kind == "trees"
     scores = []
-    for policy, weight, predicted in zip(problem.policies, used, model.predictions, strict=False):
-        if usual and _spread(predicted) < _LEAST_SPREAD * usual:
+    for target, weight, model in zip(problem.targets, weights, models, strict=False):
+        if extrapolates and _coverage(problem, model) < _MIN_COVERAGE * _coverage(
+            problem, models[-1]
+        ):
             scores.append(Score(None, None))
             continue
-        values = predicted.values()
-        if weight is not None:
-            estimate = estimators.wdr(weight, problem.signals[problem.rows, 0], values)
-        else:
-            estimate = estimators.dm(problem.steps, values) + predicted.start_error()
-        departs = 1 - policy.multiply(problem.logger).sum() / episodes.rows if usual else 0.0
-        doubt = float(_BLUR * departs * abs(estimate.value))
-        low = max(bounds(estimate, problem.units)[0] - doubt, problem.allowed_range()[0])
-        known_low = min(low, estimate.value) if np.isfinite(low) else None
-        scores.append(Score(estimate.value, known_low, (estimate, problem.units), doubt))
+        sample = Fitted(problem, weight, model).sample()
+        estimate = estimators.wdr(sample) if weight else estimators.marginalized_dr(sample)
+        disagreement = _disagreement(problem, target) if extrapolates else 0.0
+        allowance = intervals.extrapolation_allowance(estimate.value, disagreement)
+        low = intervals.bounds(estimate, problem.unit)[0] - allowance
+        low = min(max(low, problem.possible_returns()[0]), estimate.value)
+        paired = estimate, problem.unit
+        scores.append(Score(estimate.value, low if np.isfinite(low) else None, paired, allowance))
     return scores
-
-
-def _spread(predicted: Predictions) -> float:
-    """How many logged rows the policy's value rests on, over how many its next action does.
-
-    The first count falls with rare actions and with rare states, the second only with actions.
-    """
-    whole, now = (
-        visits.sum() ** 2 / ((visits @ visits) or 1.0)
-        for visits in (predicted.visits_from_start, predicted.visits_now)
-    )
-    return float(whole / (now or 1.0))
 
 
 def choose(scores: Sequence[Score]) -> int:
     """The first, unless the same episodes show another to be better: then the most surely so."""
     first, margins = scores[0].paired, np.zeros(len(scores))
-    for place, score in enumerate(scores[1:], 1):
+    for index, score in enumerate(scores[1:], 1):
         if first and score.paired:
-            gain = bounds(score.paired[0] - first[0], first[1], _EVIDENCE)[0]
-            margins[place] = gain - score.doubt - _ROUNDING * abs(first[0].value)
+            gain = intervals.bounds(score.paired[0] - first[0], first[1], _LEVEL)[0]
+            margins[index] = gain - score.allowance - _ROUNDING * abs(first[0].value)
     return int(np.argmax(margins))
+
+
+def _sufficient_weights(problem: Problem, settings: Settings) -> list[ImportanceWeights | None]:
+    """Every target's weights if all of them suffice, and otherwise None for every target."""
+    logged = problem.episodes.propensity[problem.rows]
+    if np.isfinite(logged).all() and (logged != 1).any():  # estimating them is not worth its time
+        propensities = find_propensities(problem, settings)
+        weights = [importance_weights(problem, each, propensities) for each in problem.targets]
+        least = settings.gate.min_effective_sample_size
+        if all(each and each.effective_sample_size >= least for each in weights):
+            return weights
+    return [None] * len(problem.targets)
+
+
+def _disagreement(problem: Problem, target: Target) -> float:
+    """The mean probability that the policy takes another action than the logged one."""
+    agreement = target.matrix.multiply(problem.behavior_matrix).sum(axis=1)
+    return float(1 - np.average(agreement[: problem.episodes.rows], weights=problem.row_weight))
+
+
+def _coverage(problem: Problem, model: ValueModel) -> float:
+    """The effective rows behind the policy's value, over those behind its next action.
+
+    The first count falls with rare actions and with rare states, the second only with actions.
+    """
+
+    def effective_rows(density_ratio: Floats | None) -> float:
+        assert density_ratio is not None
+        weight = density_ratio * problem.trajectories.row_weight
+        return float(weight.sum() ** 2 / ((weight @ weight) or 1.0))
+
+    immediate = effective_rows(model.immediate_values().density_ratio)
+    return effective_rows(model.values().density_ratio) / (immediate or 1.0)

@@ -7,27 +7,47 @@ import numpy as np
 
 from reagent_lite.arrays import Floats, Ints, owners_of
 
-_MATTERS = 0.01  # a step that is discounted below this adds too little for its weight to count
+# Later steps add so little to the return that their weights should not lower the sample size.
+_NEGLIGIBLE_DISCOUNT = 0.01
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The layout of E episodes of N rows in all."""
+class Trajectories:
+    """The layout of E episodes with N rows in all."""
 
     offsets: Ints
-    """[E + 1]"""
+    """[E + 1]: episode `i` has the rows from `offsets[i]` up to `offsets[i + 1]`."""
     discount: Floats
     """[N]: what the value after this row is multiplied by."""
+    sample_weight: Floats
+    """[E]: each episode's sampling weight, scaled to a mean of 1."""
+    unit: Ints
+    """[E]: each episode's unit, numbered from 0 without gaps. Units are independent."""
+
+    @classmethod
+    def of(
+        cls,
+        offsets: Ints,
+        discount: Floats,
+        sample_weight: Floats | None = None,
+        unit: Ints | None = None,
+    ) -> "Trajectories":
+        """By default the episodes have equal weights, and each is its own unit."""
+        count = len(offsets) - 1
+        weight = np.ones(count) if sample_weight is None else sample_weight / sample_weight.mean()
+        return cls(offsets, discount, weight, np.arange(count) if unit is None else unit)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @cached_property
     def episode(self) -> Ints:
+        """[N]: each row's episode."""
         return owners_of(self.offsets)
 
     @cached_property
     def step(self) -> Ints:
+        """[N]: each row's index within its episode."""
         return np.arange(len(self.discount)) - self.offsets[self.episode]
 
     @cached_property
@@ -43,83 +63,101 @@ class Steps:
         return self.offsets[1:] - 1
 
     @cached_property
-    def worth(self) -> Floats:
-        """[N]: the discount from the episode's start to this row."""
-        before = np.roll(self.discount, 1)
-        before[self.first] = 1.0
-        with np.errstate(divide="ignore"):
-            return np.exp(self.running_sum(np.log(before)))
+    def row_weight(self) -> Floats:
+        """[N]: the sampling weight of each row's episode."""
+        return self.sample_weight[self.episode]
 
-    def total(self, values: Floats) -> Floats:
-        """[E]: the sum over each episode's rows."""
+    @cached_property
+    def cumulative_discount(self) -> Floats:
+        """[N]: the discount from the episode's start to this row, usually gamma ** step."""
+        previous = np.roll(self.discount, 1)
+        previous[self.first] = 1.0
+        with np.errstate(divide="ignore"):
+            return np.exp(self.cumulative_sum(np.log(previous)))
+
+    def sum_by_episode(self, values: Floats) -> Floats:
+        """[N] to [E]."""
         return np.add.reduceat(values, self.first)
 
-    def running_sum(self, logs: Floats) -> Floats:
-        """[N]: the sum up to each row of its episode. Minus infinity stays within the episode."""
-        zero = np.isneginf(logs)
-        finite = np.where(zero, 0.0, logs)
-        # Taking each episode's total off again keeps the one long sum small, and so exact enough.
-        finite[self.first[1:]] -= self.total(finite)[:-1]
+    def returns(self, reward: Floats) -> Floats:
+        """[E]: the discounted sum of each episode's rewards."""
+        return self.sum_by_episode(self.cumulative_discount * reward)
+
+    def cumulative_sum(self, logs: Floats) -> Floats:
+        """[N]: the sum up to each row of its episode. Minus infinity stays within its episode."""
+        is_zero = np.isneginf(logs)
+        finite = np.where(is_zero, 0.0, logs)
+        # Subtracting each episode's total keeps the one long sum small, and so precise enough.
+        finite[self.first[1:]] -= self.sum_by_episode(finite)[:-1]
         sums = np.cumsum(finite)
-        if zero.any():
-            zeros = np.cumsum(zero)
-            sums[zeros > (zeros - zero)[self.first][self.episode]] = -np.inf
+        if is_zero.any():
+            zeros = np.cumsum(is_zero)
+            zeros_in_earlier_episodes: Ints = (zeros - is_zero)[self.first][self.episode]
+            sums[zeros > zeros_in_earlier_episodes] = -np.inf
         return sums
 
 
-class Weights:
-    """The product, up to each row, of the policy's probability over the logger's."""
+class ImportanceWeights:
+    """Per-decision weights: the product, up to each row, of target over behavior probability."""
 
-    def __init__(self, steps: Steps, log_ratio: Floats) -> None:
-        self.steps = steps
+    def __init__(self, trajectories: Trajectories, log_ratio: Floats) -> None:
+        self.trajectories = trajectories
         self.log_ratio = log_ratio
-        self.log = steps.running_sum(log_ratio)
+        self.log_cumulative = trajectories.cumulative_sum(log_ratio)
 
     @cached_property
-    def plain(self) -> Floats:
+    def cumulative(self) -> Floats:
         """[N]; infinite where float64 cannot hold it."""
         with np.errstate(over="ignore"):
-            return np.exp(self.log)
+            return np.exp(self.log_cumulative)
 
     @cached_property
-    def log_totals(self) -> Floats:
-        """[longest]: the log of each step's sum of weights. A finished episode keeps its last."""
-        steps, longest = self.steps, int(self.steps.lengths.max())
-        finished = _log_sums(steps.lengths, self.log[steps.last], longest + 1)[:-1]
-        running = _log_sums(steps.step, self.log, longest)
-        totals = np.logaddexp(running, np.logaddexp.accumulate(finished))
-        return np.where(np.isneginf(totals), 0.0, totals)  # no weight is left: all shares are 0
+    def log_total(self) -> Floats:
+        """[N]: the log of the importance weight times the sampling weight."""
+        return self.log_cumulative + np.log(self.trajectories.row_weight)
 
     @cached_property
-    def shares(self) -> Floats:
-        """[N]: the row's share of the weight at its step."""
-        return np.exp(self.log - self.log_totals[self.steps.step])
+    def log_normalizer(self) -> Floats:
+        """[steps]: the log of each step's sum of weights. A finished episode keeps its last."""
+        layout = self.trajectories
+        longest = int(layout.lengths.max())
+        finished = _log_sum_exp(layout.lengths, self.log_total[layout.last], longest + 1)[:-1]
+        running = _log_sum_exp(layout.step, self.log_total, longest)
+        sums = np.logaddexp(running, np.logaddexp.accumulate(finished))
+        return np.where(np.isneginf(sums), 0.0, sums)  # so that all-zero weights stay 0, not NaN
 
     @cached_property
-    def log_final(self) -> Floats:
-        """[E]: the log weight at the episode's end, or at its last step that matters."""
-        steps = self.steps
-        return self.log[steps.first + np.add.reduceat(steps.worth >= _MATTERS, steps.first) - 1]
+    def normalized(self) -> Floats:
+        """[N]: the row's share of the total weight at its step."""
+        return np.exp(self.log_total - self.log_normalizer[self.trajectories.step])
 
     @cached_property
-    def final_shares(self) -> Floats:
-        """[E]; all 0 when the policy would follow no logged episode."""
-        top = self.log_final.max()
-        if np.isneginf(top):
-            return np.zeros(len(self.steps))
-        scaled: Floats = np.exp(self.log_final - top)
+    def final_rows(self) -> Ints:
+        """[E]: each episode's last row whose discount is not negligible."""
+        layout = self.trajectories
+        counts = layout.cumulative_discount >= _NEGLIGIBLE_DISCOUNT
+        return layout.first + np.add.reduceat(counts, layout.first) - 1
+
+    @cached_property
+    def final_normalized(self) -> Floats:
+        """[E]: each episode's share of the weight in `final_rows`; all 0 if none has any."""
+        logs = self.log_total[self.final_rows]
+        if np.isneginf(logs.max()):
+            return np.zeros(len(logs))
+        scaled: Floats = np.exp(logs - logs.max())
         return scaled / float(scaled.sum())
 
     @property
     def effective_sample_size(self) -> float:
-        """Kish's: how many unweighted episodes these are worth."""
-        squares = float(self.final_shares @ self.final_shares)
+        """Kish's formula: the number of unweighted episodes that would be as precise."""
+        squares = float(self.final_normalized @ self.final_normalized)
         return 1 / squares if squares else 0.0
 
 
-def _log_sums(groups: Ints, logs: Floats, count: int) -> Floats:
-    top = np.full(count, -1e300)
-    np.maximum.at(top, groups, logs)
+def _log_sum_exp(groups: Ints, logs: Floats, count: int) -> Floats:
+    largest = np.full(count, -1e300)
+    np.maximum.at(largest, groups, logs)
+    scaled = np.bincount(groups, np.exp(logs - largest[groups]), count)
     with np.errstate(divide="ignore"):
-        sums: Floats = top + np.log(np.bincount(groups, np.exp(logs - top[groups]), count))
+        sums: Floats = largest + np.log(scaled)
     return sums

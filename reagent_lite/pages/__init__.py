@@ -1,5 +1,6 @@
 """Self-contained HTML pages. A template extends `page.html`; `plotting` makes its images."""
 
+import html
 import math
 from functools import cache
 
@@ -9,6 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 def render(template: str, **values: object) -> str:
     """Every value is escaped, so text from the logs stays text."""
     return _environment().get_template(template).render(values)
+
+
+def embed(page: str, height: int = 720) -> str:
+    """A page as a notebook's output. A sandboxed frame keeps its styles out of the notebook."""
+    style = f"width: 100%; height: {height}px; border: 0"
+    return f'<iframe sandbox title="Report" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def format_together(*numbers: float) -> list[str]:
@@ -37,5 +44,6 @@ def _environment() -> Environment:
         "number": lambda value: format_together(value)[0],
         "count_of": "{:,.0f}".format,
         "percent": "{:.1%}".format,
+        "level": lambda share: f"{100 * share:.4g}%",
     }
     return environment

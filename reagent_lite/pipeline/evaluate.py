@@ -1,77 +1,133 @@
-"""The `evaluate` command, and the evaluation that ends a training run."""
+"""The `evaluate` and `compare` commands, and the evaluation that ends a training run."""
 
-import difflib
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from reagent_lite.arrays import Bools, Ints
-from reagent_lite.bundle.manifest import SEEN_FILE
+from reagent_lite.arrays import Bools
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.console import note, warn
-from reagent_lite.cpe import policies
-from reagent_lite.cpe.assess import Context, assess
-from reagent_lite.cpe.report import Reason, Report, is_report, write_report
-from reagent_lite.data.convert import to_episodes
-from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
-from reagent_lite.data.seen import find_seen
+from reagent_lite.console import progress_bar
+from reagent_lite.cpe.assess import Assessment, BaselinePolicy, assess
+from reagent_lite.cpe.comparison import rank
+from reagent_lite.cpe.loading import load
+from reagent_lite.cpe.policies import (
+    BundleSource,
+    ColumnSource,
+    FunctionSource,
+    PolicyFunction,
+    Source,
+)
+from reagent_lite.cpe.policies.source import suggest
+from reagent_lite.cpe.report import Comparison, Report, is_report
+from reagent_lite.data.dataset import Dataset
 from reagent_lite.errors import InputError
-from reagent_lite.normalization import fit_normalization
-from reagent_lite.output import PathLike, atomic_folder, check_replaceable
+from reagent_lite.output import PathLike, check_replaceable, claim
+from reagent_lite.serving.policy import Policy
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
 
-_MOST_FIT_ROWS = 400_000  # more unscored rows would slow the value models and hardly better them
+PolicyLike = PathLike | Policy | PolicyFunction
+"""The path of a bundle or run, a loaded `Policy`, or a function of a DataFrame of states."""
 
 
 def evaluate(
     data: LogSource,
-    output: PathLike,
+    output: PathLike | None = None,
     *,
-    policy: PathLike | None = None,
+    policy: PolicyLike | None = None,
     target_column: str | None = None,
-    baseline: PathLike | None = None,
+    baseline: PolicyLike | None = None,
     settings: SettingsLike = None,
 ) -> Report:
-    """Estimate a policy's value from logs, and write `report.json` and `report.html`.
+    """Estimate a policy's value from logs, and say whether to ship it.
 
-    The policy is a bundle, or a log column of its probabilities. The baseline is a bundle or
-    "logged". Episodes that either bundle was trained or chosen on are left out.
+    Episodes that a bundle was trained or chosen on are left out. Those that a function was fitted
+    on cannot be recognized, so give it logs that it has not seen.
+
+    Args:
+        data: Logs (paths, or a pandas or Arrow table), or a folder of transitions.
+        output: A folder for `report.json` and `report.html`. Without one nothing is written.
+        policy: The path of a bundle or run, a `Policy`, or a function. A function gets a DataFrame
+            of raw state features, one row a decision. It returns a DataFrame of probabilities with
+            one column an action, or a sequence of action names. If it has a parameter named
+            `possible_actions`, it also gets the action mask as a DataFrame of booleans.
+        target_column: In place of `policy`, a log column with its probabilities or its actions.
+        baseline: What the lift is measured against: a policy as above, or "logged" (the default).
+        settings: A dict, the path of a YAML file, or `Settings`.
+
+    Returns:
+        The report, with its `verdict`, `lift` and `estimates`.
+
+    Example:
+        >>> def rule(states):
+        ...     return np.where(states["fatigue"] < 2, "send", "drop")
+        >>> report = rl.evaluate("logs.parquet", policy=rule)
+        >>> print(report.verdict, report.lift)
     """
-    settings = load_settings(settings)
     if (policy is None) == (target_column is None):
         raise InputError("Name one policy to evaluate: --policy BUNDLE or --target-column NAME.")
-    check_replaceable(Path(output), is_report)
-    target = Bundle(policy) if policy is not None else str(target_column)
-    context, rivals = Context(), []
-    if baseline is not None:
-        context.baseline_name = "logged"
-        if baseline != "logged":
-            rivals = [Bundle(baseline)]
-            context.baseline_name = rivals[0].manifest.model_version
-    with open_transitions(data, settings) as transitions:
-        dataset = Dataset(transitions)
-        seen = np.zeros(len(dataset), dtype=bool)
-        for role, bundle in zip(("policy", "baseline"), [target, *rivals], strict=False):
-            if isinstance(bundle, Bundle):
-                seen |= _seen_by(bundle, role, dataset, context)
-        if seen.all():
-            raise InputError(
-                f"All {len(dataset):,} episodes of these logs were used to train or choose the "
-                "policy or its baseline, so they would flatter it. Evaluate on newer logs."
-            )
-        if seen.any():
-            context.left_out["seen_in_training"] = count = int(seen.sum())
-            text = f"Episodes that a bundle was trained or chosen on were left out: {count:,}."
-            context.reasons.append(Reason(code="seen_episodes", text=text))
-        # Nor do the models see them: they would share the noise that the policy has learnt.
-        report = _assess(dataset, ~seen, np.zeros_like(seen), [target, *rivals], settings, context)
-    with atomic_folder(output, is_report) as folder:
-        write_report(folder, report)
-    return report
+    settings = load_settings(settings)
+    with _claimed(output):
+        source = ColumnSource(str(target_column)) if policy is None else _source(policy, "policy")
+        (assessment,) = _assess_logs(data, {source.name: source}, baseline, settings)
+        if output is not None:
+            assessment.report.save(output)
+    return assessment.report
+
+
+def compare(
+    data: LogSource,
+    candidates: Mapping[str, PolicyLike] | None = None,
+    output: PathLike | None = None,
+    *,
+    target_columns: Sequence[str] = (),
+    baseline: PolicyLike | None = None,
+    settings: SettingsLike = None,
+) -> Comparison:
+    """Evaluate several policies on the same episodes, and rank them in one report.
+
+    The intervals and verdicts are corrected for the number of candidates, so trying more of them
+    does not raise the chance of shipping one that is no better. Episodes that any of the bundles
+    was trained or chosen on are left out for all.
+
+    Args:
+        data: Logs (paths, or a pandas or Arrow table), or a folder of transitions.
+        candidates: By name, policies as `evaluate` takes them: paths, `Policy` objects, functions.
+        output: A folder for `report.json` and `report.html`. Without one nothing is written.
+        target_columns: Further candidates: log columns with their probabilities or their actions.
+        baseline: What each lift is measured against: a policy, or "logged" (the default).
+        settings: A dict, the path of a YAML file, or `Settings`.
+
+    Returns:
+        The report of the `best` candidate, with every candidate's own report in `candidates`.
+
+    Example:
+        >>> comparison = rl.compare("logs.parquet", {"rule": rule, "model": "runs/a"})
+        >>> for name, report in comparison.candidates.items():
+        ...     print(name, report.verdict, report.lift)
+    """
+    if not isinstance(candidates, Mapping | None):
+        raise InputError(
+            'Give the candidates by name, as in {"rule": rule, "model": "runs/a"}, not as a '
+            f"{type(candidates).__name__}."
+        )
+    settings = load_settings(settings)
+    columns = [target_columns] if isinstance(target_columns, str) else target_columns
+    with _claimed(output):
+        named = [
+            (str(name), _source(policy, f"candidate {name!r}", str(name)))
+            for name, policy in (candidates or {}).items()
+        ]
+        named += [(column, ColumnSource(column)) for column in columns]
+        check_candidate_names([name for name, _ in named])
+        comparison = rank(_assess_logs(data, dict(named), baseline, settings))
+        if output is not None:
+            comparison.save(output)
+    return comparison
 
 
 def evaluate_bundle(
@@ -83,8 +139,12 @@ def evaluate_bundle(
     fit_on: Bools | None = None,
 ) -> Report:
     """The report on the `chosen` episodes. The value models may also use those of `fit_on`."""
-    spare = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
-    return _assess(dataset, chosen, spare, [bundle], settings, Context())
+    source = BundleSource(bundle)
+    settings = _with_discount_of([source], settings)
+    check_guardrails(settings, dataset.manifest.table.metrics)
+    extra = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
+    logs, policies = load(dataset, [source], settings, split=(chosen, extra))
+    return next(assess(logs, policies, None, settings)).report
 
 
 def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
@@ -92,154 +152,90 @@ def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
         if name not in metrics:
             raise InputError(
                 f"gate.guardrails names {name!r}, which is not among the logs' metrics. "
-                f"{_suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
+                f"{suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
             )
 
 
-def _suggest(name: str, known: Iterable[str], otherwise: str) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f"Did you mean {near[0]!r}?" if near else otherwise
-
-
-def _seen_by(bundle: Bundle, role: str, dataset: Dataset, context: Context) -> Bools:
-    manifest = bundle.manifest
-    if SEEN_FILE in manifest.checksums:
-        seen, namesakes = find_seen(dataset, bundle.read(SEEN_FILE))
-        if namesakes:
-            context.warnings.append(
-                f"{namesakes:,} episodes share an mdp_id with one that the {role} was trained on, "
-                "but not its states and actions. They were taken to be new."
-            )
-        return seen
-    if manifest.trained_on is not None:
-        text = (
-            f"The {role}'s bundle does not list the episodes that it was trained on, so none could "
-            "be left out, and any that are here flatter it. Export it again from its run."
-        )
-        context.reasons.append(Reason(code="seen_unknown", text=text, blocks=True))
-    return np.zeros(len(dataset), dtype=bool)
-
-
-def _assess(
-    dataset: Dataset,
-    chosen: Bools,
-    spare: Bools,
-    sources: Sequence[Bundle | str],
-    settings: Settings,
-    context: Context,
-) -> Report:
-    """`sources` are the policy (a bundle or a column's name) and the baseline's bundle, if any."""
-    target = sources[0]
-    if isinstance(target, Bundle):
-        context.model_version = target.manifest.model_version
-        unset = {"gamma", "time_unit"} - settings.model_fields_set
-        settings = settings.model_copy(update=target.manifest.model_dump(include=unset))
-    _check(dataset, sources, settings, context)
-    scored, spare = _within_memory(dataset, chosen, spare, settings, context)
-    read = scored | spare
-    extras = ["model_version", "action_probabilities", *(s for s in sources if isinstance(s, str))]
-    table = dataset.read(read, [*ARRAY_COLUMNS, *extras])
-    # The run's overrides may name features that these logs lack, and these transforms serve
-    # only the value models.
-    plain = settings.model_copy(update={"normalization": Settings().normalization})
-    normalization = fit_normalization(dataset, read, plain)
-    actions = _all_actions(table, normalization.inputs.actions, sources)
-    episodes = to_episodes(table, normalization.inputs.model_copy(update={"actions": actions}))
-
-    scored = scored[read]
-    if late := int((scored & ~episodes.from_start).sum()):
-        context.left_out["began_before_the_logs"] = late
-    scored &= episodes.from_start
-    if not scored.any():
+def check_candidate_names(names: Sequence[str]) -> None:
+    if not names:
         raise InputError(
-            "Every episode to be evaluated began before the logs do, so none shows a return from "
-            "its start. Give logs that reach further back."
+            "Name at least one candidate to compare: --policy NAME=BUNDLE or --target-column NAME."
         )
-    rows = np.flatnonzero(scored[episodes.episode_of_row])
-    context.model_versions = _model_versions(table, rows)
-    if "action_probabilities" in table.column_names and episodes.choices is not None:
-        context.logger = policies.probabilities_from_column(
-            table, "action_probabilities", episodes, needed=rows[:0]
-        )
-    candidates = [
-        policies.of_bundle(source, table, episodes)
-        if isinstance(source, Bundle)
-        else policies.probabilities_from_column(
-            table, source, episodes, needed=np.arange(episodes.rows)
-        )
-        for source in sources
-    ]
-    del table
-    for text in context.warnings:
-        warn(text)
-    context.warnings += dataset.manifest.warnings
-    note(f"Evaluating on {int(scored.sum()):,} episodes ({len(rows):,} rows)")
-    return assess(episodes, scored, candidates, normalization, settings, context)
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"Two candidates are named {name!r}. Give each a name of its own.")
 
 
-def _check(
-    dataset: Dataset, sources: Sequence[Bundle | str], settings: Settings, context: Context
-) -> None:
-    logs = dataset.manifest.table
-    check_guardrails(settings, logs.metrics)
-    for source in sources:
-        if isinstance(source, Bundle):
-            if lacking := policies.missing_features(source, logs):
-                text = (
-                    f"The logs lack {len(lacking)} of the features of the model "
-                    f"{source.manifest.model_version}, "
-                    f"such as {lacking[0]!r}, so it was evaluated with those missing. If they will "
-                    "be there when it is served, log them and evaluate again."
-                )
-                context.reasons.append(Reason(code="missing_features", text=text))
-        elif logs.action_kind == "continuous":
+@contextmanager
+def _claimed(output: PathLike | None) -> Iterator[None]:
+    """Refuse an unusable output before the work, and keep other commands off it meanwhile."""
+    if output is None:
+        yield
+        return
+    if not isinstance(output, str | os.PathLike):
+        raise InputError(
+            f"output must be a folder's path, not a {type(output).__name__}. If that is a policy, "
+            "pass it by keyword, as policy= or baseline=."
+        )
+    with claim(output):
+        check_replaceable(Path(output), is_report)
+        yield
+
+
+def _source(policy: PolicyLike, role: str, name: str | None = None) -> Source:
+    if isinstance(policy, str | os.PathLike):
+        return BundleSource(Bundle(policy))
+    if isinstance(policy, Policy):
+        return BundleSource(policy.bundle)
+    if isinstance(owner := getattr(policy, "__self__", None), Policy):
+        # `Policy.probabilities` is that bundle too, and the bundle lists its training episodes.
+        return BundleSource(owner.bundle)
+    if callable(policy):
+        return FunctionSource(policy, name)
+    mend = (
+        " For a fitted model, pass its method: model.predict." if hasattr(policy, "predict") else ""
+    )
+    raise InputError(
+        f"The {role} must be a bundle's path, a Policy or a function, not a "
+        f"{type(policy).__name__}.{mend}"
+    )
+
+
+def _assess_logs(
+    data: LogSource, sources: dict[str, Source], baseline: PolicyLike | None, settings: Settings
+) -> list[Assessment]:
+    candidates = list(sources.values())
+    is_logged = isinstance(baseline, str) and baseline == "logged"
+    baselines = [] if baseline is None or is_logged else [_source(baseline, "baseline")]
+    with open_transitions(data, settings) as transitions:
+        dataset = Dataset(transitions)
+        settings = _with_discount_of(candidates, settings)
+        check_guardrails(settings, dataset.manifest.table.metrics)
+        logs, policies = load(dataset, candidates + baselines, settings)
+
+    against: BaselinePolicy = "logged" if is_logged else None
+    if baselines:
+        against = policies.pop()
+    named = [replace(policy, name=name) for name, policy in zip(sources, policies, strict=True)]
+    assessments = assess(logs, named, against, settings)
+    with progress_bar(visible=len(named) > 1) as bar:
+        return list(bar.track(assessments, total=len(named), description="Candidates"))
+
+
+def _with_discount_of(sources: Sequence[Source], settings: Settings) -> Settings:
+    """`gamma` and `time_unit` are those that the bundles were trained with, unless they are set."""
+    manifests = [each.bundle.manifest for each in sources if isinstance(each, BundleSource)]
+    unset = {"gamma", "time_unit"} - settings.model_fields_set
+    if settings.cpe.gamma is not None:
+        unset.discard("gamma")
+    for key in sorted(unset):
+        values = {getattr(manifest, key) for manifest in manifests}
+        if len(values) > 1:
             raise InputError(
-                "--target-column gives probabilities of possible_actions, and these logs have "
-                "continuous actions. Evaluate a bundle with --policy."
+                f"The candidates were trained with different values of {key} "
+                f"({', '.join(sorted(map(str, values)))}), and their returns can be compared "
+                f"under only one. Set {key}."
             )
-        elif source not in dataset.columns:
-            mend = _suggest(source, dataset.columns, "Add it, with the policy's probabilities.")
-            raise InputError(f"The logs have no column {source!r} for --target-column. {mend}")
-
-
-def _within_memory(
-    dataset: Dataset, chosen: Bools, spare: Bools, settings: Settings, context: Context
-) -> tuple[Bools, Bools]:
-    budget = dataset.rows_that_fit(settings.memory_gb)
-    scored = dataset.sample(chosen, budget)
-    if dropped := int((chosen & ~scored).sum()):
-        context.left_out["beyond_memory"] = dropped
-        text = (
-            f"To keep within memory_gb={settings.memory_gb:g}, a random sample of whole units was "
-            f"evaluated: {int(scored.sum()):,} of {int(chosen.sum()):,} episodes. Raise it for "
-            "narrower intervals."
-        )
-        context.reasons.append(Reason(code="sampled", text=text))
-    room = min(budget - dataset.rows(scored), _MOST_FIT_ROWS)
-    return scored, dataset.sample(spare, room) if room > 0 else np.zeros_like(spare)
-
-
-def _all_actions(table: pa.Table, logged: list[str], sources: Sequence[Bundle | str]) -> list[str]:
-    """A row that lists no possible actions offers the logged ones, and those of the policies."""
-    actions = set(logged)
-    unlisted = not policies.lists_its_actions(table).all()
-    for source in sources if logged and unlisted else ():
-        if isinstance(source, Bundle):
-            actions |= set(source.manifest.inputs.actions)
-            continue
-        named = policies.named_actions(table, source)
-        if named and named.isdisjoint(logged):
-            raise InputError(
-                f"The column {source!r} names actions such as {min(named)!r}, and none of the "
-                f"logged ones, such as {logged[0]!r}. Write them as the action column does."
-            )
-        actions |= named
-    return sorted(actions)
-
-
-def _model_versions(table: pa.Table, rows: Ints) -> dict[str, int]:
-    if "model_version" not in table.column_names or table["model_version"].null_count == len(table):
-        return {}
-    versions = pc.cast(table["model_version"].take(rows), pa.string()).fill_null("(none)")
-    counts = pc.value_counts(versions).to_pylist()
-    return {each["values"]: each["counts"] for each in sorted(counts, key=lambda c: -c["counts"])}
+        if values:
+            settings = settings.model_copy(update={key: values.pop()})
+    return settings

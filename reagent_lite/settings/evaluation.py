@@ -13,9 +13,9 @@ class Cpe(Section):
     horizon: PositiveInt | None = None
     """The steps that count; by default the whole episode."""
     folds: int = Field(3, ge=2, le=20)
-    """The parts into which units are divided, so that no model scores the rows it was fitted on."""
+    """The folds for cross-fitting, by which no model scores the units that it was fitted on."""
     trees: PositiveInt = 8
-    """The trees that each fold's value model averages, where states are too many for a table."""
+    """The trees that FQE averages in each fold, where the states are too many for a table."""
 
 
 class Gate(Section):
@@ -28,10 +28,10 @@ class Gate(Section):
     min_effective_sample_size: float = Field(100, ge=1)
     """With fewer effective episodes than this, the importance weights are not relied on."""
     max_unsupported: float = Field(0.02, ge=0, le=1)
-    """The share of the policy's episodes that may hold an action which the logger never takes."""
+    """The share of a policy's episodes that may hold an action the behavior policy never takes."""
     max_past_cuts: float = Field(0.25, ge=0, le=1)
-    """The share of the value that a model may supply for what follows cut-off episodes."""
+    """The share of the value that the value model may supply after truncated episodes."""
     allow_estimated_propensities: bool = False
-    """Give a verdict on estimated propensities: you vouch that the logger saw only the features."""
+    """Trust estimated propensities: you vouch that the behavior policy saw only the features."""
     allow_model_only: bool = False
     """Give a verdict on DM alone, though its interval leaves out the value model's bias."""

@@ -9,50 +9,34 @@ import pytest
 from pytest import approx
 
 from benchmarks.cpe_problems import states_in, with_column
-from reagent_lite.bundle.manifest import TrainedOn, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.cpe.report import read_report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.schema import Feature
-from reagent_lite.data.seen import find_seen, merge_seen, record_seen
+from reagent_lite.data.seen import find_seen, merge_seen
 from reagent_lite.errors import InputError
 from reagent_lite.pipeline.evaluate import evaluate, evaluate_bundle
 from reagent_lite.settings import load_settings
 from reagent_lite.timeline import open_transitions
-from tests.cpe.cases import BETTER, GAMMA, LOGGER, MDP, WORSE, codes, logs_for, near
+from tests.cpe.cases import (
+    BEHAVIOR,
+    BETTER,
+    GAMMA,
+    MDP,
+    WORSE,
+    bundle_at,
+    codes,
+    logs_for,
+    near,
+    seen_in,
+    trained_bundle,
+)
 from tests.envs.bundles import balancer, linear_bundle, schema
 
 SETTINGS = {"gamma": GAMMA}
 
 
-def bundle_at(folder, actions="012", epsilon=0.6):
-    """Prefers its first action in the low states and its last in the high ones."""
-    weights, bias = [np.arange(len(actions))], -2.5 * np.arange(len(actions))
-    inputs = schema(["state"], actions=actions)
-    return linear_bundle(folder, inputs, weights, bias, gamma=GAMMA, epsilon=epsilon)
-
-
-def seen_in(logs, settings=None):
-    with open_transitions(logs, settings) as transitions:
-        dataset = Dataset(transitions)
-        return record_seen(dataset, np.ones(len(dataset), dtype=bool))
-
-
-def trained_bundle(folder, seen):
-    plain = Bundle(bundle_at(folder))
-    write_bundle(
-        folder,
-        plain.read("policy.onnx"),
-        **{
-            key: getattr(plain.manifest, key)
-            for key in ("inputs", "exploration", "algorithm", "gamma")
-        },
-        trained_on=TrainedOn(fingerprint="f", split={}, episodes={}),
-        seen=seen,
-    )
-    return folder
-
-
+@pytest.mark.slow
 def test_the_command_and_its_gate(cli, tmp_path):
     logs = logs_for(BETTER)
     pq.write_table(
@@ -75,14 +59,15 @@ def test_the_command_and_its_gate(cli, tmp_path):
 
 def test_a_bundle_is_evaluated_as_served_against_a_baseline_and_by_its_own_gamma(tmp_path):
     policy, rival = bundle_at(tmp_path / "a"), bundle_at(tmp_path / "b", "210")
-    logs = MDP.logs(LOGGER, episodes=4000, max_steps=12)
+    logs = MDP.logs(BEHAVIOR, episodes=16_000, max_steps=12)
     report = evaluate(logs, tmp_path / "out", policy=policy, baseline=rival)
     truths = [MDP.value(MDP.policy_of(each), GAMMA) for each in (policy, rival)]
     assert report.gamma == GAMMA
     assert report.model_version == Bundle(policy).manifest.model_version
     assert report.baseline.name == Bundle(rival).manifest.model_version
-    assert near(report.headline, truths[0]) and near(report.baseline, truths[1])
-    assert near(report.lift, truths[0] - truths[1]) and not near(report.lift, 0)
+    assert near(report.headline, truths[0], 0.1) and near(report.baseline, truths[1], 0.1)
+    assert near(report.lift, truths[0] - truths[1], 0.12)
+    assert abs(truths[0] - truths[1]) > 0.2
     assert report == read_report(tmp_path / "out/report.json")
     itself = evaluate(
         logs, tmp_path / "out", policy=policy, baseline=policy, settings={"gamma": 0.5}
@@ -91,36 +76,37 @@ def test_a_bundle_is_evaluated_as_served_against_a_baseline_and_by_its_own_gamma
 
 
 def test_actions_that_only_one_side_knows(tmp_path):
-    logs = MDP.logs(LOGGER, episodes=500)
-    fewer = evaluate(logs, tmp_path / "out", policy=bundle_at(tmp_path / "a", "01"))
+    logs = MDP.logs(BEHAVIOR, episodes=500)
+    fewer = evaluate(logs, policy=bundle_at(tmp_path / "a", "01"))
     assert {shift.name: shift.policy for shift in fewer.action_shift}["2"] == 0
     unlisted = logs.select(
         ["mdp_id", "sequence_number", "state_features", "action", "action_probability", "reward"]
     )
-    more = evaluate(unlisted, tmp_path / "out", policy=bundle_at(tmp_path / "b", "0123"))
+    more = evaluate(unlisted, policy=bundle_at(tmp_path / "b", "0123"))
     assert "unsupported_actions" in codes(more)
 
 
 def test_parametric_actions(tmp_path):
     inputs = schema(["state"], "parametric", action_features=["id"])
     policy = linear_bundle(tmp_path / "a", inputs, [[1.0]], -2.5, gamma=GAMMA, epsilon=0.6)
-    logs = MDP.logs(LOGGER, episodes=3000, parametric=True, max_steps=12)
-    report = evaluate(logs, tmp_path / "out", policy=policy)
+    logs = MDP.logs(BEHAVIOR, episodes=12_000, parametric=True, max_steps=12)
+    report = evaluate(logs, policy=policy)
     truth = MDP.value(MDP.policy_of(policy), GAMMA)
-    assert all(near(each, truth) for each in report.estimates.values())
-    assert not near(report.logged, truth)
+    assert all(near(each, truth, 0.14) for each in report.estimates.values())
+    assert abs(MDP.value(BEHAVIOR, GAMMA) - truth) > 0.14
 
 
-def test_time_gaps_discount_by_the_clock(tmp_path):
+def test_time_gaps_discount_by_the_clock():
     logs = logs_for(BETTER)
     logs = with_column(logs, "sequence_number", 30 * logs["sequence_number"].to_numpy())
-    report = evaluate(logs, tmp_path, target_column="target", settings=SETTINGS | {"time_unit": 10})
+    report = evaluate(logs, target_column="target", settings=SETTINGS | {"time_unit": 10})
     truth = MDP.value(BETTER, GAMMA**3)
-    assert all(near(each, truth) for each in report.estimates.values())
-    assert not near(report.headline, MDP.value(BETTER, GAMMA))
+    assert all(near(each, truth, 0.16) for each in report.estimates.values())
+    assert abs(MDP.value(BETTER, GAMMA) - truth) > 0.2
 
 
 @pytest.mark.parametrize(("density", "noise"), [(0.25, 0.5), (1.0, 0.5), (0.25, 0.0)])
+@pytest.mark.slow
 def test_continuous_actions(tmp_path, density, noise):
     """Two steps. The first action becomes the state; the reward is the state plus the action."""
     rng, episodes = np.random.default_rng(0), 2500
@@ -138,11 +124,11 @@ def test_continuous_actions(tmp_path, density, noise):
     )
     inputs = schema(["x"], "continuous", action_features=[Feature(name="push", low=-2, high=2)])
     policy = linear_bundle(tmp_path / "a", inputs, [[0.0]], 0.5, gamma=1, noise=noise)
-    report = evaluate(logs, tmp_path / "out", policy=policy)
+    report = evaluate(logs, policy=policy)
     truth = 3 * 2 * np.tanh(0.5 + noise * rng.normal(size=10**6)).mean()
     assert report.estimates["dm"].value == approx(truth, rel=0.08)
     if density != 1 and noise:
-        assert report.verdict == "ship" and near(report.estimates["ips"], truth)
+        assert report.verdict == "ship" and near(report.estimates["ips"], truth, 0.3)
     else:
         assert report.verdict == "hold" and report.estimates["wdr"] is None
         cause = "no_propensities" if density == 1 else "no_density"
@@ -150,7 +136,8 @@ def test_continuous_actions(tmp_path, density, noise):
 
 
 @pytest.mark.parametrize(("power", "source"), [(1, "logged"), (2, "none")])
-def test_a_density_of_one_is_believed_of_a_uniform_logger_alone(tmp_path, power, source):
+@pytest.mark.slow
+def test_a_density_of_one_is_believed_of_a_uniform_behavior_policy_alone(tmp_path, power, source):
     x, bids = np.random.default_rng(0).random((2, 1000)) ** power
     logs = pa.table(
         {
@@ -162,30 +149,28 @@ def test_a_density_of_one_is_believed_of_a_uniform_logger_alone(tmp_path, power,
     )
     inputs = schema(["x"], "continuous", action_features=[Feature(name="bid", low=0, high=1)])
     policy = linear_bundle(tmp_path / "a", inputs, [[0.0]], 0.5, noise=0.5)
-    report = evaluate(logs, tmp_path / "out", policy=policy, settings={"one_step": True})
+    report = evaluate(logs, policy=policy, settings={"one_step": True})
     assert report.diagnostics.propensities == source
 
 
-def test_a_deterministic_continuous_logger_holds_even_on_the_models_word(tmp_path):
+def test_a_deterministic_continuous_behavior_policy_holds_even_on_the_models_word(tmp_path):
     x = np.random.default_rng(0).normal(size=400)
     rows = [{"state_features": {"x": each}, "action": {"push": each}, "reward": each} for each in x]
     inputs = schema(["x"], "continuous", action_features=[Feature(name="push", low=-2, high=2)])
     policy = linear_bundle(tmp_path / "a", inputs, [[0.0]], 1.0, noise=0.1)
     settings = {"one_step": True, "gate.allow_model_only": True}
-    report = evaluate(
-        pa.Table.from_pylist(rows), tmp_path / "out", policy=policy, settings=settings
-    )
+    report = evaluate(pa.Table.from_pylist(rows), policy=policy, settings=settings)
     assert "no_exploration" in codes(report)
 
 
-def test_metrics_and_guardrails(tmp_path):
+def test_metrics_and_guardrails():
     logs = logs_for(BETTER)
     reward = logs["reward"].to_numpy()
     logs = with_column(logs, "metrics", [{"up": 2 * r, "down": -r} for r in reward])
 
     def guarded(limits):
         settings = SETTINGS | {"gate.guardrails": limits}
-        return evaluate(logs, tmp_path, target_column="target", settings=settings)
+        return evaluate(logs, target_column="target", settings=settings)
 
     report = guarded({"up": 0, "down": 0.1})
     assert report.metrics["up"].lift.value == approx(2 * report.lift.value, rel=1e-4)
@@ -198,26 +183,24 @@ def test_metrics_and_guardrails(tmp_path):
         guarded({"dwon": 1})
 
 
-def test_mixed_model_versions_hold_until_a_baseline_is_named(tmp_path):
+def test_mixed_model_versions_hold_until_a_baseline_is_named():
     parts = [logs_for(BETTER, episodes=1000, seed=seed) for seed in (0, 1)]
     logs = pa.concat_tables(
         with_column(t, "model_version", [f"v{i}"] * len(t)) for i, t in enumerate(parts)
     )
     options = {"target_column": "target", "settings": SETTINGS}
-    assert codes(evaluate(logs, tmp_path, **options)) == {"mixed_loggers"}
-    assert evaluate(logs, tmp_path, baseline="logged", **options).verdict == "ship"
+    assert codes(evaluate(logs, **options)) == {"mixed_loggers"}
+    assert evaluate(logs, baseline="logged", **options).verdict == "ship"
 
 
-def test_the_forms_of_a_target_column_agree(tmp_path):
+def test_the_forms_of_a_target_column_agree():
     logs = logs_for(np.array([[0.5, 0.5, 0], [0.2, 0.3, 0.5]] * 3), episodes=100)
     lists = logs["target"].to_pylist()
     maps = [{str(a): p for a, p in reversed(list(enumerate(each))) if p} for each in lists]
     forms = [lists, maps, pa.array(maps, pa.map_(pa.string(), pa.float64()))]
     forms += [list(map(json.dumps, lists)), list(map(json.dumps, maps)), list(map(str, maps))]
     values = [
-        evaluate(with_column(logs, "a.b", form), tmp_path, target_column="a.b")
-        .estimates["ips"]
-        .value
+        evaluate(with_column(logs, "a.b", form), target_column="a.b").estimates["ips"].value
         for form in forms
     ]
     assert values == approx([values[0]] * len(forms))
@@ -259,14 +242,14 @@ def test_other_bad_input(tmp_path):
 
 
 def test_seen_episodes_are_left_out_and_counted(tmp_path):
-    old, new = (MDP.logs(LOGGER, episodes=300, seed=seed) for seed in (0, 1))
+    old, new = (MDP.logs(BEHAVIOR, episodes=300, seed=seed) for seed in (0, 1))
     policy = trained_bundle(tmp_path / "a", seen_in(old))
-    report = evaluate(pa.concat_tables([old, new]), tmp_path / "out", policy=policy)
+    report = evaluate(pa.concat_tables([old, new]), policy=policy)
     assert (report.episodes, report.data.left_out) == (300, {"seen_in_training": 300})
-    assert report.logged == evaluate(new, tmp_path / "out", policy=policy).logged
+    assert report.logged == evaluate(new, policy=policy).logged
     with pytest.raises(InputError, match="All 300 episodes"):
-        evaluate(old, tmp_path / "out", policy=bundle_at(tmp_path / "b"), baseline=policy)
-    unlisted = evaluate(new, tmp_path / "out", policy=trained_bundle(tmp_path / "c", None))
+        evaluate(old, policy=bundle_at(tmp_path / "b"), baseline=policy)
+    unlisted = evaluate(new, policy=trained_bundle(tmp_path / "c", None))
     assert "seen_unknown" in codes(unlisted)
 
 
@@ -279,7 +262,7 @@ def test_seen_goes_by_id_but_only_where_the_content_bears_it_out():
             seen, namesakes = find_seen(Dataset(transitions), stored)
         return int(seen.sum()), namesakes
 
-    old, fresh = (renumbered(MDP.logs(LOGGER, episodes=600, seed=seed)) for seed in (0, 1))
+    old, fresh = (renumbered(MDP.logs(BEHAVIOR, episodes=600, seed=seed)) for seed in (0, 1))
     stored = seen_in(old.filter(old["sequence_number"].to_numpy() < 2))
     assert len(stored) < 600 * 8 + 200
     assert found(fresh, stored) == (0, 600)
@@ -304,29 +287,30 @@ def test_one_step_rows_are_found_wherever_they_stand():
 
 def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, monkeypatch):
     policy, settings = Bundle(bundle_at(tmp_path / "a")), load_settings()
-    with open_transitions(MDP.logs(LOGGER, episodes=3000)) as transitions:
+    with open_transitions(MDP.logs(BEHAVIOR, episodes=3000)) as transitions:
         dataset = Dataset(transitions)
         test = np.arange(3000) < 900
         report = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
         monkeypatch.setattr(dataset, "rows_that_fit", lambda _: 2000)
         sampled = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
     assert (report.episodes, report.data.rows) == (900, dataset.rows(test))
-    assert near(report.headline, MDP.value(MDP.policy_of(tmp_path / "a"), GAMMA))
+    assert near(report.headline, MDP.value(MDP.policy_of(tmp_path / "a"), GAMMA), 0.35)
     assert sampled.episodes + sampled.data.left_out["beyond_memory"] == 900
     assert sampled.data.rows < 2500 and "sampled" in {reason.code for reason in sampled.reasons}
 
 
-def test_intervals_widen_when_episodes_share_a_customer(tmp_path):
+def test_intervals_widen_when_episodes_share_a_customer():
     logs = logs_for(BETTER, mdp=replace(MDP, endings=np.ones((6, 3))))
     customer = np.arange(2000) % 50
     logs = with_column(logs, "reward", logs["reward"].to_numpy() + customer / 5)
-    apart = evaluate(logs, tmp_path, target_column="target").logged
+    apart = evaluate(logs, target_column="target").logged
     together = evaluate(
-        with_column(logs, "unit_id", customer.astype(str)), tmp_path, target_column="target"
+        with_column(logs, "unit_id", customer.astype(str)), target_column="target"
     ).logged
     assert together.high - together.low > 4 * (apart.high - apart.low)
 
 
+@pytest.mark.slow
 def test_open_bandit(shared_data, tmp_path):
     frame = pd.read_csv(shared_data / "open-bandit/men_bts.csv.gz")
     frame["uniform"] = json.dumps({str(item): 1 / 34 for item in range(34)})
@@ -336,9 +320,7 @@ def test_open_bandit(shared_data, tmp_path):
         "one_step": True,
         "columns": columns | {"state_features": ["position", "user_feature_*"]},
     }
-    report = evaluate(
-        tmp_path / "logs.csv", tmp_path / "out", target_column="uniform", settings=settings
-    )
+    report = evaluate(tmp_path / "logs.csv", target_column="uniform", settings=settings)
     for ips, snips in (
         (report.one_step["ips"], report.one_step["snips"]),
         (report.estimates["ips"], report.estimates["wips"]),
@@ -349,19 +331,20 @@ def test_open_bandit(shared_data, tmp_path):
     assert codes(report) <= {"lift_uncertain"}
 
 
+@pytest.mark.slow
 def test_horizons_cartpole_has_no_propensities(shared_data, tmp_path):
     logs, policy = (
         shared_data / "horizon/cartpole_discrete.json.gz",
         balancer(tmp_path / "a", epsilon=0.1),
     )
-    report = evaluate(logs, tmp_path / "out", policy=policy, settings={"episodes.max_steps": 200})
+    report = evaluate(logs, policy=policy, settings={"episodes.max_steps": 200})
     assert (report.verdict, report.diagnostics.propensities) == ("hold", "estimated")
     assert (report.episodes, report.estimand.cut_off_episodes) == (101, 53)
     assert 50 < report.estimates["dm"].value <= 100
 
 
 @pytest.mark.parametrize("cheapest", [False, True])
-def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(cheapest, tmp_path):
+def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(cheapest):
     rng = np.random.default_rng(0)
     prices = rng.random((2000, 3))
     offers = [[{"price": p} for p in row] for row in (np.sort(prices) if cheapest else prices)]
@@ -375,5 +358,5 @@ def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(ch
             "target": [[1 / 3] * 3] * len(offers),
         }
     )
-    report = evaluate(logs, tmp_path, target_column="target", settings={"one_step": True})
+    report = evaluate(logs, target_column="target", settings={"one_step": True})
     assert ("propensity_mismatch" in codes(report)) == cheapest

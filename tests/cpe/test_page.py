@@ -39,6 +39,7 @@ def report(tmp_path_factory):
     return report.model_copy(update={"training": training})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_page_in_a_browser(report, tmp_path, width):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from benchmarks.cpe_accuracy import as_arrays
-from reagent_lite.cpe import trees
-from reagent_lite.cpe.problem import pose
+from reagent_lite.cpe.fqe import trees
+from reagent_lite.cpe.problem import build_problem
 from reagent_lite.envs.finite import random_mdp
 from reagent_lite.settings import load_settings
 from tests.cpe.cases import logs_for
@@ -14,16 +14,18 @@ def test_a_leaf_depends_on_the_pair_alone_however_the_work_is_divided(masked, mo
     mdp = random_mdp(1, states=12, actions=6, masked=masked)
     uniform = mdp.uniform_policy()
     episodes, target, normalization = as_arrays(
-        logs_for(uniform, mdp=mdp, logger=uniform, episodes=300)
+        logs_for(uniform, mdp=mdp, behavior=uniform, episodes=300)
     )
-    problem = pose(episodes, np.ones(300, dtype=bool), [target], normalization, load_settings())
+    problem = build_problem(
+        episodes, np.ones(300, dtype=bool), [target], normalization, load_settings()
+    )
     grower, rows = trees.Trees(problem, problem.features), np.arange(episodes.rows)
 
     def leaves():
-        return grower.leaves(rows, problem.signals, np.random.default_rng(0))
+        return grower.groups(rows, problem.signals, np.random.default_rng(0))
 
     whole = leaves()
-    pairs = np.column_stack([episodes.states[problem.owner], problem.choices.candidates])
+    pairs = np.column_stack([episodes.states[problem.candidate_state], problem.choices.candidates])
     distinct = len(np.unique(pairs, axis=0))
     assert len(np.unique(np.column_stack([pairs, whole]), axis=0)) == distinct
     assert len(np.unique(whole)) > distinct / 2

@@ -1,0 +1,127 @@
+"""An exported policy, exactly as it is served."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from reagent_lite.arrays import Floats, offsets_of, take_groups
+from reagent_lite.bundle.exploration import SquashedNormal
+from reagent_lite.bundle.manifest import SEEN_FILE
+from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.cpe.policies.source import Source, describe_row
+from reagent_lite.cpe.problem import Distribution
+from reagent_lite.cpe.report import Reason
+from reagent_lite.data.choices import Choices
+from reagent_lite.data.convert import to_episodes
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.data.schema import Schema
+from reagent_lite.errors import InputError, ModelError
+from reagent_lite.timeline import TableSchema
+
+_BATCH_SIZE = 50_000
+
+
+class BundleSource(Source):
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self.name = self.model_version = bundle.manifest.model_version
+
+    def check(self, dataset: Dataset) -> list[Reason]:
+        manifest, reasons = self.bundle.manifest, []
+        if manifest.trained_on is not None and SEEN_FILE not in manifest.checksums:
+            text = (
+                f"The bundle {self.name} does not list the episodes that it was trained on, so "
+                "none could be left out, and any that are here flatter it. Export it again from "
+                "its run."
+            )
+            reasons.append(Reason(code="seen_unknown", text=text, blocks=True))
+        if missing := self._missing_features(dataset.manifest.table):
+            text = (
+                f"The logs lack {len(missing)} of the features of the model {self.name}, such as "
+                f"{missing[0]!r}, so it was evaluated with those missing. If they will be there "
+                "when it is served, log them and evaluate again."
+            )
+            reasons.append(Reason(code="missing_features", text=text))
+        return reasons
+
+    def actions(self, table: pa.Table, logged: Sequence[str]) -> set[str]:
+        return set(self.bundle.manifest.inputs.actions)
+
+    def distribution(self, table: pa.Table, episodes: Episodes) -> Distribution:
+        """An action that the bundle does not know gets probability 0."""
+        inputs = self.bundle.manifest.inputs.model_copy(update={"actions": episodes.schema.actions})
+        encoded = to_episodes(table, inputs)
+        if encoded.choices is None:
+            return self._density(encoded.states, episodes.schema)
+        return self._probabilities(table, encoded, encoded.choices)
+
+    def _missing_features(self, logs: TableSchema) -> list[str]:
+        """The bundle's inputs that the logs lack. Logs of some other problem are refused."""
+        inputs, policy = self.bundle.manifest.inputs, f"The policy in {self.bundle.folder}"
+        space = inputs.action_space
+        mend = "Give the logs of the problem that it was trained on, with the same column settings."
+        if space.kind != logs.action_kind:
+            raise InputError(
+                f"{policy} takes {space.kind} actions, and the logs hold {logs.action_kind} "
+                f"ones. {mend}"
+            )
+        if space.names and not set(space.names) & set(logs.actions):
+            raise InputError(
+                f"{policy} knows none of the logged actions, such as {logs.actions[0]!r}. {mend}"
+            )
+        action_features = {feature.name for feature in space.features}
+        if not space.finite and action_features != set(logs.action_features):
+            raise InputError(
+                f"{policy} sets {sorted(action_features)}, and the logged actions "
+                f"{sorted(logs.action_features)}. {mend}"
+            )
+        missing = [f.name for f in inputs.state_features if f.name not in logs.state_features]
+        if missing and len(missing) == len(inputs.state_features):
+            raise InputError(
+                f"{policy} needs features that the logs lack, such as {missing[0]!r}. {mend}"
+            )
+        return missing + sorted(action_features - set(logs.action_features))
+
+    def _density(self, states: Floats, logged: Schema) -> SquashedNormal:
+        """With the action's features in the order of the logs."""
+        batches = np.array_split(states, 1 + len(states) // _BATCH_SIZE)
+        parts = [self.bundle.distribution(batch) for batch in batches]
+        names = [feature.name for feature in self.bundle.manifest.inputs.action_features]
+        order = [names.index(feature.name) for feature in logged.action_features]
+        mean = np.concatenate([part.mean for part in parts])[:, order]
+        self._require_finite(mean)
+        return SquashedNormal(mean, parts[0].std, parts[0].low[order], parts[0].high[order])
+
+    def _probabilities(self, table: pa.Table, encoded: Episodes, choices: Choices) -> Floats:
+        offsets, candidates = choices.offsets, choices.candidates
+        known = np.ones(len(candidates), dtype=bool)
+        if names := self.bundle.manifest.inputs.actions:
+            index = {name: number for number, name in enumerate(names)}
+            candidates = np.array([index.get(n, -1) for n in encoded.schema.actions])[candidates]
+            known = candidates >= 0
+        counts = np.add.reduceat(known, offsets[:-1], dtype=np.int64)
+        if not counts[: encoded.rows].all():
+            raise InputError(
+                f"The policy in {self.bundle.folder} knows none of the possible actions of the "
+                f"{describe_row(table, int(counts.argmin()))}. Train it on logs that have them, "
+                "or leave those rows out."
+            )
+        known_index, known_offsets = np.flatnonzero(known), offsets_of(counts)
+        probabilities = np.where(counts.repeat(np.diff(offsets)) > 0, 0.0, np.nan)
+        for states in np.array_split(np.flatnonzero(counts), 1 + len(known_index) // _BATCH_SIZE):
+            if len(states):
+                entries, batch_offsets = take_groups(known_offsets, states)
+                batch = known_index[entries]
+                q_values, probabilities[batch] = self.bundle.score(
+                    encoded.states[states], Choices(batch_offsets, candidates[batch])
+                )
+                self._require_finite(q_values)
+        return probabilities
+
+    def _require_finite(self, outputs: Floats) -> None:
+        if not np.isfinite(outputs).all():
+            raise ModelError(
+                f"The policy in {self.bundle.folder} gives NaN or infinity on these logs."
+            )
