@@ -128,30 +128,37 @@ def _encode_column(encoder: FeatureMapEncoder, column: int, values: Any) -> Floa
 
 def _encode_candidates(model: Model, frame: Any, possible_actions: Any) -> tuple[Choices, Ints]:
     """Lists of encoded candidates, and which of those lists each row has."""
-
-    def encode(actions: object) -> list[Any]:
-        is_absent = pd.api.types.is_scalar(actions) and pd.isna(actions)
-        return model.encoder.actions.encode(None if is_absent else to_action_list(actions), [])[0]
-
-    if isinstance(possible_actions, pd.Series):
-        if not possible_actions.index.equals(frame.index):
-            raise InputError(
-                "possible_actions is a Series, so it must have the frame's index. "
-                "For the same actions in every row, give a list."
-            )
-        lists = []
-        for index, actions in possible_actions.items():
-            try:
-                lists.append(encode(actions))
-            except RequestError as error:
-                raise _in_row(index, error) from None
-        list_of_row = np.arange(len(frame))
+    is_discrete = isinstance(model.bundle.action_space, Discrete)
+    is_mask = is_discrete and isinstance(possible_actions, pd.DataFrame)
+    is_by_row = is_mask or isinstance(possible_actions, pd.Series)
+    if is_by_row and not possible_actions.index.equals(frame.index):
+        raise InputError(
+            "possible_actions must have the frame's index. "
+            "For the same actions in every row, give a list."
+        )
+    if is_mask:
+        if not possible_actions.isin([True, False]).all(axis=None):
+            raise InputError("possible_actions is a mask, and must hold only True and False.")
+        masks, list_of_row = np.unique(possible_actions.to_numpy(bool), axis=0, return_inverse=True)
+        raw_lists = [possible_actions.columns[mask].tolist() for mask in masks]
+    elif is_by_row:
+        raw_lists, list_of_row = list(possible_actions), np.arange(len(frame))
     else:
-        lists = [encode(possible_actions)]
-        list_of_row = np.zeros(len(frame), np.int64)
-    dtype = np.int64 if isinstance(model.bundle.action_space, Discrete) else np.float64
+        raw_lists, list_of_row = [possible_actions], np.zeros(len(frame), np.int64)
+
+    lists = []
+    for number, actions in enumerate(raw_lists):
+        is_absent = pd.api.types.is_scalar(actions) and pd.isna(actions)
+        try:
+            listed = None if is_absent else to_action_list(actions)
+            lists.append(model.encoder.actions.encode(listed, [])[0])
+        except RequestError as error:
+            if not is_by_row:
+                raise
+            raise _in_row(frame.index[np.argmax(list_of_row == number)], error) from None
     offsets = offsets_of(np.array([len(actions) for actions in lists], np.int64))
-    return Choices(offsets, np.array(list(chain.from_iterable(lists)), dtype)), list_of_row
+    candidates = np.array(list(chain.from_iterable(lists)), np.int64 if is_discrete else np.float64)
+    return Choices(offsets, candidates), list_of_row
 
 
 def _in_row(index: object, error: RequestError) -> InputError:

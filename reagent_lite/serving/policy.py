@@ -100,8 +100,9 @@ class Policy:
             frame: One row a state, and one column a raw feature. A column may hold maps or
                 vectors, and so may a column `state_features`. Other columns are ignored. A feature
                 that has no column is missing, with a warning in the log.
-            possible_actions: As for `act`: one list for all rows, or a Series with the frame's
-                index and a list for each row. By default, the frame's column of that name.
+            possible_actions: One list for all rows, as for `act`. Or, with the frame's index, a
+                Series of such lists, or a DataFrame of booleans with one column an action. By
+                default, the frame's column of that name.
 
         Returns:
             A DataFrame with the frame's index and one column for each action, which is 0 where

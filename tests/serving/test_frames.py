@@ -75,6 +75,9 @@ def test_an_action_that_is_not_possible_has_no_probability(policy):
     masks = pd.Series([np.array(["wait"]), None, ["push", "email"]], frame.index)
     expected = [[1, 0, 0], [0.1, 0.8, 0.1], [0, 0.85, 0.15]]
     np.testing.assert_allclose(policy.probabilities(frame, masks), expected)
+    table = {"push": [0, 1, 1], "wait": [1, 1, 0], "email": [0, 1, 1], "fax": 0}
+    booleans = pd.DataFrame(table, frame.index).astype(bool)
+    np.testing.assert_allclose(policy.probabilities(frame, booleans), expected)
     np.testing.assert_allclose(policy.probabilities(frame.assign(possible_actions=masks)), expected)
 
 
@@ -108,6 +111,8 @@ def test_an_absent_column_is_named_in_a_warning(policy, caplog):
         (pd.DataFrame({"age": ["1", "old"]}, ["a", "b"]), None, "Row b .* age: must be a number"),
         (pd.DataFrame({"age": [1, 1, np.inf]}), None, "Row 2 .* age: must be finite"),
         (pd.DataFrame([STATE]), pd.Series([["fax"]]), "Row 0 .* 'fax' is not one of"),
+        (pd.DataFrame([STATE]), pd.DataFrame({"push": [False]}), "Row 0 .* must hold from 1"),
+        (pd.DataFrame([STATE]), pd.DataFrame({"push": [0.5]}), "only True and False"),
         (pd.DataFrame([STATE]), pd.Series([["push"]], [4]), "must have the frame's index"),
     ],
 )
