@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from reagent_lite.console import show_progress as show_progress
+    from reagent_lite.cpe.from_arrays import estimate as estimate
+    from reagent_lite.cpe.report import Comparison as Comparison
     from reagent_lite.cpe.report import Report as Report
     from reagent_lite.cpe.report import read_report as read_report
     from reagent_lite.errors import InputError as InputError
     from reagent_lite.errors import ModelError as ModelError
     from reagent_lite.pipeline.collect import collect as collect
     from reagent_lite.pipeline.demo import demo as demo
+    from reagent_lite.pipeline.evaluate import compare as compare
     from reagent_lite.pipeline.evaluate import evaluate as evaluate
     from reagent_lite.pipeline.export import export as export
     from reagent_lite.pipeline.inspect import inspect as inspect
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from reagent_lite.timeline import build_timeline as build_timeline
 
 _MODULES = {
+    "Comparison": "cpe.report",
     "InputError": "errors",
     "ModelError": "errors",
     "Policy": "serving.policy",
@@ -40,7 +44,9 @@ _MODULES = {
     "bench": "serving.bench",
     "build_timeline": "timeline",
     "collect": "pipeline.collect",
+    "compare": "pipeline.evaluate",
     "demo": "pipeline.demo",
+    "estimate": "cpe.from_arrays",
     "evaluate": "pipeline.evaluate",
     "export": "pipeline.export",
     "inspect": "pipeline.inspect",
