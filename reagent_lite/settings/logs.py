@@ -10,34 +10,38 @@ from reagent_lite.settings.base import Duration, Section
 
 
 class Columns(Section):
-    """The user's name for each log column."""
+    """Your name for each log column. A dotted name, such as `outcome.click`, is a nested field."""
 
     mdp_id: str | None = None
     """The episode."""
     sequence_number: str | None = None
     """The order within an episode: an integer or a timestamp."""
     state_features: str | list[str] | None = None
-    """A column of maps or, for a flat table, a list of names and globs."""
+    """A column of maps or vectors or, for a flat table, a list of names and globs; [] for none."""
     action: str | list[str] | None = None
-    """A column of names or of maps or, for a flat table of action features, a list of names."""
+    """A column of names, maps or vectors, or a list of the columns that hold an action's parts."""
     reward: str | None = None
     """What the action earned."""
     action_probability: str | None = None
-    """The logging policy's chance, or density, of the action."""
+    """The behavior policy's chance, or density, of the action."""
     possible_actions: str | None = None
-    """The names, or the feature maps, that could be chosen."""
+    """The candidates: names or maps of features, or a 0/1 mask over numbered actions."""
+    possible_actions_mask: str | None = None
+    """For each of `possible_actions`, or each numbered action, whether it could be chosen."""
     terminal: str | None = None
     """True where the episode really ended."""
+    truncated: str | None = None
+    """True where the episode was cut off, as by a time limit."""
     next_state_features: str | list[str] | None = None
-    """The state after the action: a column of maps, or flat columns in the order of the state's."""
+    """The state after the action: maps or vectors, or flat columns named as `next_age` for `age`."""
     metrics: str | list[str] | None = None
     """A column of maps from name to number, or a list of names and globs."""
     unit_id: str | None = None
     """The customer behind several episodes."""
     action_index: str | None = None
-    """The action's place in `possible_actions`, from 0."""
+    """The action's index in `possible_actions`, from 0."""
     action_probabilities: str | None = None
-    """The logging policy's chance of each of `possible_actions`."""
+    """The behavior policy's chance of each of `possible_actions`."""
     model_version: str | None = None
     """The policy that made the decision."""
     decision_id: str | None = None
@@ -70,7 +74,7 @@ class Logs(Section):
     date_order: Literal["day_first", "month_first"] | None = None
     """How to read 01/02/2024 when no other date in the column settles it."""
     decimal: Literal["point", "comma"] | None = None
-    """The decimal mark of numbers written as text, when the file does not settle it."""
+    """The decimal mark of numbers written as text, where a column does not settle it."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """The separator of CSV cells; by default it is found from each file's header."""
     encoding: str | None = None
@@ -110,6 +114,8 @@ class Feedback(Section):
 
     path: str | None = None
     """A file, folder or glob of feedback: `--feedback`, for commands that lack that option."""
+    timestamp: str | None = None
+    """The feedback's column of times, if it is not named as the decisions' is."""
     default_reward: float = 0.0
     """The reward of a decision that has neither feedback nor a reward of its own."""
     window: Duration | None = None

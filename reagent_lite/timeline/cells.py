@@ -1,202 +1,266 @@
-"""SQL that reads one cell, of any source, as a number, a boolean or a name."""
+"""Reading cells as numbers, booleans, times and names, with DuckDB.
 
+Columns that are read in the same way are laid end to end and go through one query, so the cost
+follows the number of cells and not the number of columns.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from importlib.resources import files
+from typing import Literal, NamedTuple, TypeVar
 
+import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from reagent_lite.timeline.sql import Dialect, case, double, null
+from reagent_lite.data.values import BOOLEAN_WORDS, MISSING_NUMBER_WORDS
+from reagent_lite.timeline.arrays import standard, whole
 
-Kind = Literal["integer", "number", "boolean", "time", "null", "text", "cell", "token"]
-"""The last three are strings: typed as such, a CSV cell that may be anything, a JSON token."""
+Database = duckdb.DuckDBPyConnection
+Strings = Literal["string", "csv", "json"]
+"""What a source's strings are: typed as such, CSV cells that may be anything, or JSON values."""
+Kind = Literal["integer", "float", "decimal", "boolean", "time", "null", "nested"] | Strings
+DecimalMark = Literal["point", "comma", "plain", "unclear"]
+"""With "plain", 1,234 is refused and 1.234 is a fraction. With "unclear", both are refused."""
+DateOrder = Literal["day_first", "month_first"]
 
-Mark = Literal["point", "comma"] | None
-
-MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N")
-# Words that mean nothing is there in place of a number, but could well be a category or an action.
-_NO_NUMBER = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n")
-
-_SIGN = "[-+\u2212]?"
-_SPACE = " '\u00a0\u202f"
-_DOTTED = r"^[-+]?[1-9]\d{0,2}\.\d{3}\z"
-_EITHER = rf"^{_SIGN}[1-9]\d{{0,2}},\d{{3}}\z"
-_WITH_COMMA = rf"^{_SIGN}(\d+|[1-9]\d{{0,2}}([.{_SPACE}]\d{{3}})+)(,\d+)?([eE][-+]?\d+)?\z"
-_WITH_POINT = rf"^{_SIGN}(\d+|[1-9]\d{{0,2}}([,{_SPACE}]\d{{3}})+)(\.\d+)?([eE][-+]?\d+)?\z"
-_DECORATED = r"^\(?[-+]?[$€£¥]? ?-?\d[\d.,]* ?[-%$€£¥)]\z|^-?[$€£¥] ?-?\d[\d.,]*\z"
-
-
-@dataclass(frozen=True)
-class Cell:
-    sql: str
-    kind: Kind
-
-    @property
-    def is_string(self) -> bool:
-        return self.kind in ("text", "cell", "token")
-
-
-def kind_of(arrow: pa.DataType, strings: Kind) -> Kind | None:
-    """The kind of an Arrow type, or None if it is not a scalar that we read."""
-    types = pa.types
-    if types.is_dictionary(arrow):
-        return kind_of(arrow.value_type, strings)
-    if types.is_string(arrow) or types.is_large_string(arrow) or types.is_string_view(arrow):
-        return strings
-    if types.is_binary(arrow) or types.is_large_binary(arrow):
-        return "text"
-    if types.is_integer(arrow) or (types.is_decimal(arrow) and arrow.scale == 0):
-        return "integer"
-    if types.is_floating(arrow) or types.is_decimal(arrow):
-        return "number"
-    if types.is_timestamp(arrow) or types.is_date(arrow):
-        return "time"
-    if types.is_boolean(arrow):
-        return "boolean"
-    return "null" if types.is_null(arrow) else None
+Group = TypeVar("Group", bound=Hashable)
 
 
 @dataclass(frozen=True)
 class Cells:
-    sql: Dialect
-    mark: Mark = None
-    """The decimal mark of the source's text, where it is known."""
+    """A column as its source gave it."""
 
-    def quoted(self, cell: Cell) -> str:
-        """Whether the source itself says that the value is a string."""
-        if cell.kind == "token":
-            return f"""{cell.sql} LIKE '"%'"""
-        return "true" if cell.kind == "text" else "false"
+    array: pa.Array
+    kind: Kind
 
-    def text(self, cell: Cell) -> str:
-        value = cell.sql
-        if cell.kind == "token":
-            return case(
-                (f"NOT {self.quoted(cell)}", value),
-                (f"contains({value}, chr(92))", self.sql.json_string(value)),
-                otherwise=f"substr({value}, 2, length({value}) - 2)",
-            )
-        return value if cell.kind == "cell" else f"CAST({value} AS STRING)"
+    @classmethod
+    def of(cls, array: pa.Array, strings: Strings) -> "Cells":
+        """Classify an array of any Arrow type, whose strings are of the given kind."""
+        arrow, types = array.type, pa.types
+        if isinstance(arrow, pa.JsonType):
+            text = pc.utf8_trim_whitespace(standard(array))
+            return cls(pc.if_else(pc.equal(text, "null"), None, text), "json")
+        if isinstance(arrow, pa.FixedShapeTensorType):
+            return cls(array.storage, "nested")
+        if types.is_nested(arrow) and not types.is_union(arrow):
+            return cls(array, "nested")
+        if types.is_time(arrow):  # seconds since midnight
+            array = standard(array).view(pa.duration("us"))
+        array = standard(array)
+        if types.is_decimal(arrow) and types.is_string(array.type):
+            return cls(array, "json")  # too many digits for DuckDB, but numbers all the same
+        return cls(array, _kind_of(array.type, strings))
 
-    def one_of(self, value: str, words: tuple[str, ...]) -> str:
-        return f"{value} IN ({', '.join(map(self.sql.text, words))})" if words else "false"
+    @property
+    def is_text(self) -> bool:
+        return self.kind in ("string", "csv", "json")
 
-    def is_given(self, cell: Cell) -> str:
-        """Whether a cell that should hold a number, a boolean or a time holds anything."""
-        if cell.is_string:
-            return f"NOT {self.one_of(f'lower(trim({self.text(cell)}))', _NO_NUMBER)}"
-        if cell.kind == "number":
-            # Spark's isnan of null is false, where DuckDB's is null.
-            return f"{self.number(cell)} IS NOT NULL"
-        return f"{cell.sql} IS NOT NULL"
 
-    def number(self, cell: Cell, *, plain: bool = False) -> str:
-        """Null for what is missing or no number. `plain`: no cell has separators or is a word."""
-        if cell.kind == "null":
-            return null("DOUBLE")
-        if cell.kind == "time":
-            return f"({self.sql.micros(cell.sql)} / {double(1e6)})"
-        if not cell.is_string:
-            value = f"CAST({cell.sql} AS DOUBLE)"
-            return case((f"NOT isnan({value})", value)) if cell.kind == "number" else value
-        sql, value = self.sql, self.text(cell)
-        if plain:
-            return sql.plain_number(f"trim({value})" if cell.kind != "cell" else value)
-        value = f"trim({value})"
-        signed = f"replace({value}, '\u2212', '-')"
-        point = sql.replace(signed, f"[,{_SPACE}]", "")
-        comma = f"replace({sql.replace(signed, f'[.{_SPACE}]', '')}, ',', '.')"
-        with_point, with_comma = sql.matches(value, _WITH_POINT), sql.matches(value, _WITH_COMMA)
-        if self.mark == "comma":
-            bare = [(f"NOT {self.quoted(cell)}", value)] * (cell.kind == "token")
-            spelled = case(*bare, (with_comma, comma), (f"NOT contains({value}, '.')", value))
-        else:
-            unsure = [] if self.mark else [(sql.matches(value, _EITHER), null("STRING"))]
-            spelled = case(*unsure, (with_point, point), otherwise=value)
-        word = case((f"lower({value}) IN ('true', 'yes')", "1"), (self._is_word(value), "0"))
-        return f"coalesce({sql.plain_number(f'({spelled})')}, CAST({word} AS DOUBLE))"
+def _kind_of(arrow: pa.DataType, strings: Strings) -> Kind:
+    types = pa.types
+    if types.is_floating(arrow):
+        return "float"
+    if types.is_string(arrow):
+        return strings
+    if types.is_integer(arrow):
+        return "integer"
+    if types.is_decimal(arrow):
+        return "decimal" if arrow.scale else "integer"
+    if types.is_temporal(arrow):
+        return "time"
+    if types.is_boolean(arrow):
+        return "boolean"
+    if types.is_nested(arrow):
+        return "nested"
+    return "null" if types.is_null(arrow) else "string"
 
-    def integer(self, cell: Cell, *, plain: bool = False) -> str:
-        if cell.kind == "integer":
-            return f"try_cast({cell.sql} AS BIGINT)"
-        value = self.number(cell, plain=plain)
-        whole = f"try_cast({value} AS BIGINT)"
-        if cell.is_string and plain:  # exact beyond 2**53
-            whole = f"coalesce(try_cast({self.text(cell)} AS BIGINT), {whole})"
-        return case((f"{value} % 1 = 0", whole))
 
-    def boolean(self, cell: Cell) -> str:
-        if cell.kind == "boolean":
-            return cell.sql
-        value = f"lower(trim({self.text(cell)}))"
-        yes = self.one_of(value, ("true", "t", "yes", "y", "1", "1.0", "1,0"))
-        no = self.one_of(value, ("false", "f", "no", "n", "0", "0.0", "0,0"))
-        return case((yes, "true"), (no, "false"))
+@dataclass(frozen=True)
+class Reading:
+    """How the cells of one column become values."""
 
-    def identifier(self, cell: Cell) -> str:
-        """Text as it stands: 007 and 7 differ, and NA is a name."""
-        if cell.kind == "time":
-            return f"CAST({self.sql.micros(cell.sql)} AS STRING)"
-        if cell.kind == "number":
-            # pandas turns a column of integers into floats as soon as one is missing.
-            whole = f"CAST({self.integer(cell)} AS STRING)"
-            return case((self.is_given(cell), f"coalesce({whole}, {self.text(cell)})"))
-        if cell.kind == "token":
-            return case(
-                (self.one_of(cell.sql, ("NaN", '"NaN"', '""')), null("STRING")),
-                (self.quoted(cell), self.text(cell)),
-                otherwise=self._without_point_zero(cell.sql),
-            )
-        return f"nullif({self.text(cell)}, '')"
+    type: Literal["number", "integer", "boolean", "time", "seconds", "name", "text"]
+    """"seconds" is a number that may be written as a date. A name is an id, an action or a
+    category, while "text" is the cell as it was written."""
+    mark: DecimalMark = "plain"
+    date_order: DateOrder = "day_first"
+    counts: Literal["epoch", "spreadsheet_days", "nothing"] = "nothing"
+    """What a number stands for in a column of times."""
+    missing: tuple[str, ...] = ()
+    """The CSV cells that stand for a missing name."""
+    whole_numbers: bool = False
+    """Whether the name 17.0 is 17 even where it is written as text."""
 
-    def category(self, cell: Cell, missing: tuple[str, ...]) -> str:
-        """The value of a text feature. Only CSV has words for a missing one."""
-        value = self.identifier(cell)
-        if cell.kind != "cell":
-            return value
-        return case((f"NOT ({self.one_of(cell.sql, missing)})", value))
 
-    def action(self, cell: Cell, missing: tuple[str, ...]) -> str:
-        value = self.category(cell, missing)
-        return self._without_point_zero(value) if cell.kind == "cell" else value
+ARROW_TYPES = {
+    "number": pa.float64(),
+    "seconds": pa.float64(),
+    "integer": pa.int64(),
+    "time": pa.int64(),
+    "boolean": pa.bool_(),
+    "name": pa.string(),
+    "text": pa.string(),
+}
 
-    def _without_point_zero(self, value: str) -> str:
-        stripped = self.sql.replace(value, r"^(-?\d+)\.0+\z", "$1")
-        return case((f"{value} LIKE '%.%0'", stripped), otherwise=value)
 
-    def _is_word(self, value: str) -> str:
-        return f"lower({value}) IN ('true', 'false', 'yes', 'no')"
+class Values(NamedTuple):
+    array: pa.Array
+    unread: pa.Array | None = None
+    """The text of the cells that hold something else than what was expected, if any do."""
 
-    def look(self, value: str, number: str) -> str:
-        """What a text looks like, given its plain number. The survey counts these."""
-        sql = self.sql
-        is_whole = f"{number} = CAST(try_cast({number} AS BIGINT) AS DOUBLE)"
-        numeric = case(
-            (f"{value} LIKE '%.___' AND {sql.matches(value, _DOTTED)}", "'dotted'"),
-            (f"abs({number}) > 1e308", "'infinite'"),
-            (
-                f"contains({value}, '.') AND {is_whole}",
-                "'whole'",
-            ),
-            (
-                f"contains({value}, '.') OR contains({value}, '-0') OR {number} % 1 <> 0",
-                "'decimal'",
-            ),
-            (f"{value} LIKE '0_%'", "'zero_led'"),
-            otherwise="'integer'",
-        )
-        with_comma, with_point = sql.matches(value, _WITH_COMMA), sql.matches(value, _WITH_POINT)
-        return case(
-            (f"{number} IS NOT NULL", numeric),
-            (f"{value} = 'NA'", "'na'"),
-            (self.one_of(f"lower({value})", _NO_NUMBER), "'missing'"),
-            (self._is_word(value), "'boolean'"),
-            (f"{value} LIKE '[%' OR {value} LIKE '{{%'", "'nested'"),
-            (sql.matches(value, r"^[A-Z]{2,5}\z"), "'capitals'"),
-            (sql.matches(value, "^[A-Za-z]"), "'text'"),
-            (sql.matches(value, _EITHER), "'either'"),
-            (f"{with_comma} AND {with_point}", "'spaced'"),
-            (f"{with_comma} AND contains({value}, ',')", "'comma'"),
-            (with_point, "'grouped'"),
-            (f"{with_comma} OR {sql.matches(value, _DECORATED)}", "'decorated'"),
-            otherwise="'text'",
-        )
+
+def literal(value: str) -> str:
+    """Text as a DuckDB constant."""
+    return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def _listed(words: Iterable[str]) -> str:
+    return ", ".join(map(literal, words))
+
+
+def define_macros(db: Database) -> None:
+    """Make the functions of cells.sql known to a database and all its cursors."""
+    true = _listed(word for word, value in BOOLEAN_WORDS.items() if value)
+    false = _listed(word for word, value in BOOLEAN_WORDS.items() if not value)
+    db.execute(f"""
+        CREATE OR REPLACE MACRO is_missing(t) AS lower(trim(t)) IN ({_listed(MISSING_NUMBER_WORDS)});
+        CREATE OR REPLACE MACRO boolean_word(t) AS
+            CASE WHEN lower(t) IN ({true}) THEN true WHEN lower(t) IN ({false}) THEN false END;
+    """)
+    db.execute(files(__package__).joinpath("cells.sql").read_text(encoding="utf-8"))
+
+
+def query(db: Database, sql: str, **columns: pa.Array) -> dict[str, pa.Array]:
+    """Run SQL on arrays as the table `cells`. The rows keep their order."""
+    db.register("cells", pa.table(columns))
+    try:
+        result = db.sql(sql).to_arrow_table()
+    finally:
+        db.unregister("cells")
+    return {name: whole(result[name]) for name in result.column_names}
+
+
+_TEXT = {
+    "json": "unquote(x)",
+    # pandas turns a column of integers into floats as soon as one is missing.
+    "float": (
+        "CASE WHEN x = try_cast(x AS BIGINT) THEN try_cast(x AS BIGINT)::VARCHAR "
+        "WHEN NOT isnan(x) THEN x::VARCHAR END"
+    ),
+    "time": "epoch_us(x)::VARCHAR",
+}
+_QUOTED = {"json": """x LIKE '"%'""", "string": "true"}
+
+
+def as_text(kind: Kind) -> str:
+    """A subquery on `cells`: the text `t` of the cell `x`, and whether it was typed as a string."""
+    text, quoted = _TEXT.get(kind, "x::VARCHAR"), _QUOTED.get(kind, "false")
+    return f"(SELECT *, {text} AS t, {quoted} AS quoted FROM cells)"
+
+
+def end_to_end(
+    columns: Sequence[Cells], group_of: Callable[[int], Group | None]
+) -> Iterator[tuple[Group, list[int], Cells]]:
+    """Each group of columns of one type, their indices, and their cells as one column."""
+    groups: dict[tuple[Group, Kind, pa.DataType], list[int]] = defaultdict(list)
+    for index, cells in enumerate(columns):
+        if (group := group_of(index)) is not None:
+            groups[group, cells.kind, cells.array.type].append(index)
+    for (group, kind, _), indices in groups.items():
+        yield group, indices, Cells(pa.concat_arrays([columns[i].array for i in indices]), kind)
+
+
+def read(db: Database, columns: Sequence[Cells], readings: Sequence[Reading]) -> list[Values]:
+    """The values of each column."""
+    found = {
+        index: Values(array)
+        for index, (cells, reading) in enumerate(zip(columns, readings, strict=True))
+        if (array := _cast(cells, reading)) is not None
+    }
+    groups = end_to_end(columns, lambda index: None if index in found else readings[index])
+    for reading, indices, cells in groups:
+        result = query(db, _conversion(cells.kind, reading), x=cells.array)
+        start = 0
+        for index in indices:
+            size = len(columns[index].array)
+            unread = result["unread"].slice(start, size)
+            values = result["value"].slice(start, size)
+            found[index] = Values(values, unread if unread.null_count < size else None)
+            start += size
+    return [found[index] for index in range(len(columns))]
+
+
+def _cast(cells: Cells, reading: Reading) -> pa.Array | None:
+    """The values of a column whose type already says what they are; None if it must be parsed."""
+    array, wanted = cells.array, ARROW_TYPES[reading.type]
+    if array.null_count == len(array):
+        return pa.nulls(len(array), wanted)
+    match reading.type, cells.kind:
+        case "number" | "seconds", "float":
+            array = array if array.type == wanted else array.cast(wanted)
+            is_nan = pc.is_nan(array)
+            return pc.if_else(is_nan, None, array) if is_nan.true_count else array
+        case ("number" | "seconds", "integer" | "boolean") | ("boolean", "boolean"):
+            return array.cast(wanted, safe=False)
+        case "number" | "seconds" | "time", "time":
+            zone = getattr(array.type, "tz", None)
+            micros = array.cast(pa.timestamp("us", zone)).cast(pa.int64())
+            if reading.type == "time":
+                return micros
+            return pc.divide(micros.cast(wanted, safe=False), 1e6)
+        case "integer" | "name", "integer" if pa.types.is_signed_integer(array.type):
+            return array.cast(wanted)
+        case "name", "string" if array.type == wanted and not reading.whole_numbers:
+            is_empty = pc.equal(array, "")
+            return pc.if_else(is_empty, None, array) if is_empty.true_count else array
+        case "text", "string" | "csv" if array.type == wanted:
+            return array
+    return None
+
+
+def _conversion(kind: Kind, reading: Reading) -> str:
+    """A query of `value` and `unread` for each cell."""
+    source = as_text(kind)
+    if reading.type == "text":
+        value = "t" if kind == "json" else "CAST(x AS VARCHAR)"
+        if kind == "nested":
+            value = "CAST(to_json(x) AS VARCHAR)"
+        return f"SELECT {value} AS value, NULL AS unread FROM {source}"
+    if reading.type == "name":
+        return f"SELECT {_name(kind, reading)} AS value, NULL AS unread FROM {source}"
+    # Only text is written with a decimal comma; a JSON number never is.
+    number = f"to_number(t, '{reading.mark if kind in ('csv', 'string', 'json') else 'point'}')"
+    if kind == "json" and reading.mark in ("comma", "unclear"):
+        number = f"CASE WHEN quoted THEN {number} ELSE to_number(t, 'point') END"
+    date = f"date_micros(t, '{reading.date_order}')"
+    counted = {
+        "epoch": "epoch_micros(n)",
+        "spreadsheet_days": "spreadsheet_micros(n)",
+        "nothing": "NULL",
+    }[reading.counts]
+    value = {
+        "number": "n",
+        "seconds": f"coalesce(n, {date} / 1e6)",
+        "integer": "CASE WHEN n % 1 = 0 THEN whole_number(t, n) END",
+        "boolean": "to_boolean(t)",
+        "time": f"coalesce({date}, {counted})",
+    }[reading.type]
+    return f"""
+        WITH trimmed AS (SELECT unpadded(t) AS t, quoted FROM {source}),
+             numbers AS (SELECT t, {number if reading.type != "boolean" else "NULL"} AS n FROM trimmed),
+             parsed AS (SELECT t, {value} AS value FROM numbers)
+        SELECT value, CASE WHEN value IS NOT NULL THEN NULL WHEN NOT is_missing(t) THEN t END AS unread
+        FROM parsed
+    """
+
+
+def _name(kind: Kind, reading: Reading) -> str:
+    """A name is text as it stands: 007 and 7 differ. Only a number loses its ".0"."""
+    missing = {"csv": reading.missing, "json": ("NaN", *reading.missing)}.get(kind, ())
+    as_written = "false" if reading.whole_numbers else "true" if kind == "csv" else "quoted"
+    return f"""
+        CASE WHEN t IN ({_listed(["", *missing])}) THEN NULL
+             WHEN {as_written} THEN t ELSE without_point_zero(t) END
+    """

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import unquote
@@ -16,13 +17,13 @@ import pyarrow as pa
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.manifest import is_transitions
 
+_SUFFIXES = "parquet|pq|parq|jsonl?|ndjson|dsjson|csv|tsv|feather|arrows?|ipc|orc"
 _LOG_NAME = re.compile(
-    r"(.*\.(parquet|pq|parq|jsonl?|ndjson|csv|tsv)|(part|\d)[^.]*(\.c\d+|\.txt)?)"
-    r"(\.(gz|gzip|bz2|zst|zstd))?",
-    re.IGNORECASE,
+    rf"(.*\.({_SUFFIXES})|(part|\d)[^.]*(\.c\d+|\.txt)?)(\.(gz|gzip|bz2|zst|zstd))?", re.IGNORECASE
 )
 _SERVICE_NAME = re.compile(r"(decisions|feedback)-.*\.jsonl(\.\w+)?")
 _MAGIC = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY|BZh\d\x17rE": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
+_TABLE_MARKERS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class LogFile:
     """What messages call it."""
     open: Callable[[], IO[bytes]]
 
-    @property
+    @cached_property
     def service(self) -> str | None:
-        """ "decisions" or "feedback" for a file that the action service wrote."""
+        """For a file that the service wrote, whether it holds "decisions" or "feedback"."""
         match = _SERVICE_NAME.fullmatch(PurePosixPath(self.path).name)
         return match[1] if match else None
 
-    @property
+    @cached_property
     def partitions(self) -> dict[str, str | None]:
         """The values of the Hive folders, such as ds=2024-01-31, directly above the file."""
         values: dict[str, str | None] = {}
@@ -64,6 +65,7 @@ class LogFile:
 
 
 def compression(start: bytes) -> str | None:
+    """The codec that the first bytes of a file show, whatever the file is called."""
     return next((name for magic, name in _MAGIC.items() if re.match(magic, start)), None)
 
 
@@ -87,10 +89,11 @@ def is_log_name(name: str) -> bool:
 
 
 def refuse_table_formats(folder: str, names: Iterable[str]) -> None:
-    if {"_delta_log", ".hoodie"} & set(names):
+    """Refuse a folder, given the names in it, if only a table's log knows which files count."""
+    for marker in _TABLE_MARKERS.keys() & set(names):
         raise InputError(
-            f"{folder} is a Delta or Hudi table, whose files also hold deleted rows. "
-            "Give its name in the catalog, with --engine spark."
+            f"{folder} is a {_TABLE_MARKERS[marker]} table, whose files also hold deleted rows. "
+            "Give its name in the catalog, with --engine spark, or export its rows as Parquet."
         )
 
 
@@ -101,7 +104,12 @@ def local_file(path: Path, label: str | None = None) -> LogFile:
 
 
 def find_local(pattern: str, skipped: list[str]) -> list[LogFile] | None:
-    """The files of a path, folder or glob, or None if nothing is there."""
+    """The files of a path, folder or glob, or None if nothing is there.
+
+    Files in a folder that are not named as logs are added to `skipped`.
+    """
+    if is_uri(pattern) and not os.path.lexists(pattern):
+        raise InputError(f"{pattern} is a URI. Give a local path, or use --engine spark.")
     pattern = os.path.expanduser(pattern)  # noqa: PTH111  (Path would drop a trailing slash)
     if os.path.lexists(pattern):
         paths = [Path(pattern)]
@@ -110,14 +118,35 @@ def find_local(pattern: str, skipped: list[str]) -> list[LogFile] | None:
         paths = [path for path in matches if not is_hidden(path.name)]
     if not paths:
         return None
+    for folder in sorted({folder for path in paths for folder in path.resolve().parents}):
+        markers = [name for name in _TABLE_MARKERS if os.path.lexists(folder / name)]
+        refuse_table_formats(str(folder), markers)
+    files = []
     for path in paths:
-        if path.exists() and not path.is_dir() and not path.is_file():
+        if path.is_dir():
+            files += _logs_in(path, skipped)
+        elif path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device. Save the logs to a file first.")
-    found = (_walk(path, skipped, set()) if path.is_dir() else [path] for path in paths)
-    return [local_file(file) for files in found for file in files]
+        else:
+            files.append(path)
+    return [local_file(file) for file in files]
 
 
-def _walk(folder: Path, skipped: list[str], above: set[Path]) -> Iterator[Path]:
+def _logs_in(folder: Path, skipped: list[str]) -> list[Path]:
+    files = list(_walk(folder, set()))
+    logs = [file for file in files if is_log_name(file.name)]
+    # Beside other logs, a workbook is most likely notes, or what a CSV was saved from.
+    logs = logs or [file for file in files if file.suffix.lower() in (".xlsx", ".xlsm")]
+    skipped += map(str, sorted(set(files) - set(logs)))
+    return logs
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    from reagent_lite.timeline.formats import minari_metadata  # which imports this module
+
+    if marker := minari_metadata(folder):
+        yield marker
+        return
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
@@ -128,9 +157,6 @@ def _walk(folder: Path, skipped: list[str], above: set[Path]) -> Iterator[Path]:
         if is_hidden(entry.name):
             continue
         if not entry.is_dir():
-            if is_log_name(entry.name):
-                yield entry
-            else:
-                skipped.append(str(entry))
+            yield entry
         elif entry.resolve() not in above and not is_transitions(entry):
-            yield from _walk(entry, skipped, above)
+            yield from _walk(entry, above)

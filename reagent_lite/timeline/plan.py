@@ -1,292 +1,447 @@
-"""Deciding, from the survey of all rows, how each column is to be read."""
+"""The plan of a job: what the typed table holds, and how each staged column gets there."""
 
 import difflib
-import json
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
 
 from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.values import MISSING_WORDS
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline import times
-from reagent_lite.timeline.cells import MISSING_WORDS, Cell, Cells, Mark
+from reagent_lite.timeline.cells import Kind, Reading
+from reagent_lite.timeline.columns import (
+    ACTION_ROLES,
+    CANDIDATE_ROLES,
+    ID_ROLES,
+    MASK_ROLES,
+    NUMBER_ROLES,
+    STATE_ROLES,
+    TIME_ROLES,
+    Layout,
+    check_width,
+    is_flag_name,
+)
+from reagent_lite.timeline.inference import Inference
 from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.sql import Dialect
-from reagent_lite.timeline.staging import ACTION_ROLES, Part, check_width
-from reagent_lite.timeline.survey import OFFER_ROLES, TIME_ROLES, Seen, Survey, count
+from reagent_lite.timeline.problems import SLATES
+from reagent_lite.timeline.sources import Inputs
+from reagent_lite.timeline.staging import Key
+from reagent_lite.timeline.survey import (
+    DATES,
+    FRACTIONS,
+    MASK_VOTES,
+    MISSING,
+    NUMBERS,
+    Seen,
+    Survey,
+    count,
+)
 
-STATE_ROLES = ("state_features", "next_state_features")
-_INTEGERS = ("integer", "zero_led", "spaced")
-_FRACTIONS = ("decimal", "dotted", "whole", "comma", "either", "grouped", "infinite")
-_NUMBERS = (*_INTEGERS, *_FRACTIONS)
-_PLAIN = {"integer", "zero_led", "infinite", "na", "missing"}
+Path = tuple[str, ...]
+
+FEATURE_TYPES = {"number": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
+BOOLEAN_ROLES = ("terminal", "truncated", "began_earlier")
+INTEGER_ROLES = ("action_index", "sequence_number_ordinal")
+_SPARSE = re.compile(r".*id_(score_)?list_features")
 
 
 @dataclass
-class Plan:
-    settings: Settings
-    sql: Dialect
-    parts: list[Part]
-    feedback: list[Part]
+class Family:
+    """The features that several roles share, as a state and a next state do."""
+
     survey: Survey
-    late_rewards: bool
-    """Whether rewards come as feedback, even if none has arrived yet."""
-    warnings: list[str]
-    state: dict[str, FeatureType] = field(init=False)
-    action_features: dict[str, FeatureType] = field(init=False)
-    action_kind: ActionKind = field(init=False)
-    metrics: list[str] = field(init=False)
-    timed: bool = field(init=False)
-    """Whether `sequence_number` is a time."""
+    roles: tuple[str, ...]
+    kept_as_text: set[str]
+    paths: dict[str, list[Path]] = field(init=False)
+    """Where each feature is staged. {"a.b": 1} and {"a": {"b": 1}} are one feature."""
+    containers: dict[Path, int] = field(init=False)
+    """The maps and vectors that hold them, with the usual length of each vector, or 0."""
 
     def __post_init__(self) -> None:
-        self._marks = _decimal_marks(self.survey)
-        self._spells_na = any(
-            count(seen := self.survey.of([each.role], each.name), *_NUMBERS) > count(seen, "text")
-            for each in self.survey.all
-            if each.look == "na"
-        )
-        self.state = self._types(STATE_ROLES, self._names(["state_features"]))
-        offered = self._names(["possible_actions"])
-        self.action_features = self._types(
-            (*ACTION_ROLES, *OFFER_ROLES), self._names(["action", "possible_actions"])
-        )
-        self.action_kind = (
-            "parametric" if offered else "continuous" if self.action_features else "discrete"
-        )
-        if self.action_kind == "continuous":
-            self.action_features = dict.fromkeys(self.action_features, "number")
-        self.metrics = self._names(["metrics"])
-        self.timed = self._sequence_is_time()
+        keys = [key for key in self.survey.types if key.role in self.roles]
+        self.containers = {}
+        for path in {key.path for key in keys if key.form == "length"}:
+            sizes: Counter[int] = Counter()
+            for seen in self.survey.of(*(Key(role, path, "length") for role in self.roles)):
+                sizes[int(seen.look)] += seen.count
+            cells = sum(each.count for each in self.seen([path]) if each.look not in MISSING)
+            # One [1, 2] among numbers is a mistake, and so is one number among vectors.
+            if not path or (2 * sizes.total() >= cells and ".".join(path) not in self.kept_as_text):
+                vectors = [size for size, _ in sizes.most_common() if size]
+                self.containers[path] = vectors[0] if vectors else 0
+        self.paths = defaultdict(list)
+        for path in sorted({key.path for key in keys if key.path and key.form == "value"}):
+            is_inside = all(path[:end] in self.containers for end in range(1, len(path)))
+            if is_inside and path not in self.containers:
+                self.paths[".".join(path)].append(path)
+
+    def names(self, *roles: str) -> list[str]:
+        """The sorted features that any of these roles has."""
+        found = sorted(name for name, paths in self.paths.items() if self._keys(paths, roles))
+        check_width(len(found), roles[0], "The logs")
+        return found
+
+    def _keys(self, paths: Sequence[Path], roles: Sequence[str]) -> list[Key]:
+        keys = (Key(role, path) for role in roles for path in paths)
+        return [key for key in keys if key in self.survey.types]
+
+    def seen(self, paths: Sequence[Path]) -> list[Seen]:
+        return self.survey.of(*self._keys(paths, self.roles))
+
+    def kinds(self, name: str) -> set[str]:
+        keys = self._keys(self.paths[name], self.roles)
+        return {kind for key in keys for kind, _ in self.survey.types[key].values()}
+
+
+class Plan:
+    """What all the rows showed. It is made once, and only read afterwards."""
+
+    state: dict[str, FeatureType]
+    action_kind: ActionKind
+    action_features: dict[str, FeatureType]
+    action_parts: list[str]
+    """The features that together name a discrete action, such as a channel and an hour."""
+    metrics: list[str]
+    timed: bool
+    """Whether `sequence_number` is a time."""
+    masks: bool
+    """Whether `possible_actions` holds masks over numbered actions."""
+    readings: dict[tuple[int, Key], Reading]
+    """By source and column. A column without one is not used."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        survey: Survey,
+        layouts: list[Layout],
+        feedback_columns: list[str],
+    ) -> None:
+        self.settings, self.survey, self.layouts = settings, survey, layouts
+        self.sources, self.late_rewards = inputs.sources, inputs.late_rewards
+        self.warnings = list(inputs.warnings)
+        self.label = inputs.sources[0].first.file.label
+        self.feedback_label = inputs.sources[-1].first.file.label
+        self.feedback_columns = feedback_columns
+        self._roles: dict[bool, set[str]] = {False: set(), True: set()}
+        for key, sources in survey.types.items():
+            for source in sources if key.form in ("value", "lists") else ():
+                self._roles[self.sources[source].is_feedback].add(key.role)
+
+        self._infer = Inference(survey, self.sources, settings.logs, self.warnings)
+        as_text = {name for name, kind in settings.logs.feature_types.items() if kind == "text"}
+        groups = (STATE_ROLES, (*ACTION_ROLES, *CANDIDATE_ROLES), ("metrics",))
+        families = [Family(survey, roles, as_text) for roles in groups]
+        self.families = {role: family for family in families for role in family.roles}
+        self.readings = {}
+        self.state = self._plan_features(families[0], families[0].names("state_features"))
+        self.metrics = families[2].names("metrics")
+        self._plan_features(families[2], self.metrics, "number")
+        self._plan_actions(families[1])
+        self._plan_other_roles()
         self._check()
-        self._order = self._date_order()
-        self._serial = {role for role in TIME_ROLES if self._is_serial(role)}
+        self.warnings += self._unused_columns()
 
     def has(self, role: str) -> bool:
-        return any(part.has(role) for part in self.parts)
+        """Whether the decisions have a role's column."""
+        return role in self._roles[False]
 
-    def cells(self, part: Part, cell: Cell) -> Cells:
-        mark = self._marks.get(_convention(part)) if cell.kind == "cell" else None
-        return Cells(self.sql, self.settings.logs.decimal or mark)
+    def feedback_has(self, role: str) -> bool:
+        return role in self._roles[True]
 
-    def is_plain(self, part: Part, role: str, name: str, cell: Cell) -> bool:
-        """Whether every cell is missing or a number as a program would write it."""
-        with_point = (
-            set() if self.cells(part, cell).mark == "comma" else {"decimal", "dotted", "whole"}
+    @property
+    def has_feedback(self) -> bool:
+        return bool(self._roles[True])
+
+    @cached_property
+    def late_metrics(self) -> set[str]:
+        """The metrics that come as feedback."""
+        return {
+            key.name
+            for source, key in self.readings
+            if key.role == "metrics" and self.sources[source].is_feedback
+        }
+
+    @cached_property
+    def extras(self) -> dict[str, str]:
+        """The typed table's name for each column that is carried along."""
+        names = sorted(key.name for key in self.survey.types if key.form == "extra")
+        return {name: f"_extra{index}" for index, name in enumerate(names)}
+
+    def extra_type(self, name: str) -> pa.DataType:
+        """A carried column keeps its type if every source agrees on it, and is text otherwise."""
+        types = {arrow for _, arrow in self.survey.types[Key("", (name,), "extra")].values()}
+        return pa.string() if len(types) > 1 or types == {pa.null()} else types.pop()
+
+    @cached_property
+    def decimal_comma(self) -> list[str]:
+        """The features whose text was found to have a decimal comma."""
+        found = {
+            key.name
+            for (_, key), reading in self.readings.items()
+            if key.path and key.role != "metrics" and reading.mark == "comma"
+        }
+        return [] if self.settings.logs.decimal else sorted(found)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """The typed table of decisions."""
+        state = _struct(self.state) if self.state else pa.null()
+        action = pa.string() if self.action_kind == "discrete" else _struct(self.action_features)
+        times = ("sequence_number", "timestamp", "ds_time")
+        types = dict.fromkeys(
+            ("mdp_id", "decision_id", "unit_id", "model_version", "ds"), pa.string()
         )
-        return self.survey.looks(part, role, name) <= _PLAIN | with_point
+        types |= dict.fromkeys((*times, *INTEGER_ROLES), pa.int64())
+        types |= dict.fromkeys(NUMBER_ROLES, pa.float64())
+        types |= dict.fromkeys(BOOLEAN_ROLES, pa.bool_())
+        types |= {"state_features": state, "action": action, "next_action": action}
+        if self.has("next_state_features"):
+            types["next_state_features"] = state
+        if self.has("possible_actions") and self.action_kind != "continuous":
+            types |= dict.fromkeys(CANDIDATE_ROLES, pa.list_(action))
+        types["action_probabilities"] = pa.list_(pa.float64())
+        types |= {alias: self.extra_type(name) for name, alias in self.extras.items()}
+        return pa.schema(types | self._shared_columns() | {"_served": pa.bool_()})
 
-    def micros(self, part: Part, role: str, cell: Cell) -> str:
-        numbers = "serial" if role in self._serial else "epoch"
-        if role == "ds" or (role == "sequence_number" and self._sequence_has_dates()):
-            numbers = numbers.replace("epoch", "")
-        reader = times.Times(self.cells(part, cell), self._order)
-        return reader.micros(cell, self.survey.looks(part, role), numbers or None)
+    @cached_property
+    def feedback_schema(self) -> pa.Schema:
+        types = {"decision_id": pa.string(), "feedback_id": pa.string(), "timestamp": pa.int64()}
+        types |= {"reward": pa.float64(), "terminal": pa.bool_()}
+        return pa.schema(types | self._shared_columns())
 
-    def ds_is_ambiguous(self) -> bool:
-        return not self._order and count(self.survey.of(["ds"]), "either_order") > 0
+    def _shared_columns(self) -> dict[str, pa.DataType]:
+        metrics = {f"_metric{index}": pa.float64() for index in range(len(self.metrics))}
+        return metrics | {"_position": pa.int64(), "_problem": pa.string(), "_torn": pa.bool_()}
 
-    def missing_words(self, roles: Sequence[str] = (), name: str = "") -> tuple[str, ...]:
-        if self.settings.logs.missing is not None:
-            return tuple(self.settings.logs.missing)
-        seen = self.survey.of(roles, name)
-        among_codes = count(seen, "capitals") > 0 and not count(seen, "text", *_NUMBERS)
-        if among_codes and not self._spells_na:  # beside EU and US it is North America
-            return tuple(word for word in MISSING_WORDS if word != "NA")
-        return MISSING_WORDS
+    def is_plain(self, source: int) -> bool:
+        """Whether casts alone read a source, so that Spark can do without DuckDB."""
+        uses_masks = self.masks or any(map(self.has, MASK_ROLES))
+        if uses_masks or self.action_parts or self.settings.episodes.from_flags:
+            return False
+        plain = {*MISSING, "typed", "boolean", "integer", "zero_led", "infinite"}
+        plain |= {"decimal", "whole", "dotted", "iso"}
+        for (index, key), reading in self.readings.items():
+            if index != source:
+                continue
+            looks = {seen.look for seen in self.survey.of(key) if seen.source == source}
+            is_parsed = reading.type in ("number", "integer", "seconds", "time")
+            is_odd = reading.mark in ("comma", "unclear") or reading.counts == "spreadsheet_days"
+            if len(key.path) > 1 or (is_parsed and (is_odd or not looks <= plain | {"text"})):
+                return False
+        return True
 
-    def _fields(self, role: str) -> list[dict[str, Cell]]:
-        parts = self.parts + self.feedback
-        if role in OFFER_ROLES:
-            return [offers[1] for part in parts if (offers := part.candidates(role))]
-        return [part.fields(role) for part in parts]
+    def _sources_of(self, key: Key) -> Iterator[tuple[int, Kind]]:
+        for source, (kind, _) in self.survey.types.get(key, {}).items():
+            yield source, kind
 
-    def _names(self, roles: Sequence[str]) -> list[str]:
-        names = {name for role in roles for fields in self._fields(role) for name in fields}
-        check_width(len(names), roles[0], "The logs")
-        return sorted(names)
+    def _is_typed_by_people(self, source: int, kind: Kind) -> bool:
+        """Whether words such as NULL mark missing values, as they do in CSV and spreadsheets."""
+        converted = self.sources[source].first.converted
+        return kind == "csv" or bool(converted and converted.spreadsheet)
 
-    def _types(self, roles: Sequence[str], names: list[str]) -> dict[str, FeatureType]:
-        everywhere = [fields for role in roles for fields in self._fields(role)]
+    def _plan_features(
+        self, family: Family, names: list[str], fixed: FeatureType | None = None
+    ) -> dict[str, FeatureType]:
+        """The type of each feature. Its readings are added too."""
         types = {}
         for name in names:
-            kinds = {fields[name].kind for fields in everywhere if name in fields}
-            seen = self.survey.of(roles, name)
-            if stated := self.settings.logs.feature_types.get(name):
-                types[name] = stated
-            elif kinds & {"integer", "number", "time"}:
-                types[name] = "number"
-            elif "boolean" in kinds:
-                types[name] = "number" if count(seen, *_NUMBERS) and not _bits(seen) else "boolean"
-            else:
-                types[name] = self._type_of_text(name, seen)
-            if types[name] == "text" and any(s.look == "na" and s.kind == "cell" for s in seen):
-                self._say_how_na_was_read(roles, name)
+            seen = family.seen(family.paths[name])
+            types[name] = kind = fixed or self._infer.feature_type(name, seen, family.kinds(name))
+            missing = self._infer.missing_words(name, seen) if kind == "text" else ()
+            marks = {}
+            for key in (Key(role, path) for role in family.roles for path in family.paths[name]):
+                for source, cells in self._sources_of(key):
+                    if kind == "number":
+                        delimiter = self._infer.delimiter(source)
+                        if delimiter not in marks:
+                            marks[delimiter] = self._infer.decimal_mark(name, seen, delimiter)
+                        order = self._infer.date_order(seen) if count(seen, *DATES) else None
+                        as_type = "seconds" if order and not fixed else "number"
+                        reading = Reading(as_type, marks[delimiter], order or "day_first")
+                    elif kind == "boolean":
+                        reading = Reading("boolean")
+                    else:
+                        words = missing if self._is_typed_by_people(source, cells) else ()
+                        reading = Reading("name", missing=words, whole_numbers=bool(fixed))
+                    self.readings[source, key] = reading
         return types
 
-    def _type_of_text(self, name: str, seen: list[Seen]) -> FeatureType:
-        bare = [each for each in seen if not each.quoted]
-        if any(each.look == "nested" and _is_json(each) for each in bare):
-            return "number"  # so that the check of numbers names the row
-        numbers, decorated = count(seen, *_NUMBERS), count(seen, "decorated")
-        words = count(seen, "boolean") if count(bare, "boolean") else 0
-        texts = count(seen, "text", "capitals", "nested", "boolean") - words
-        if not numbers:
-            if decorated > texts:
-                example = next(each.example for each in seen if each.look == "decorated")
+    def _plan_actions(self, family: Family) -> None:
+        names = family.names("action", "possible_actions")
+        stated = self.settings.logs.feature_types
+        self.action_kind, self.action_features, self.action_parts = "discrete", {}, []
+        seen = {name: family.seen(family.paths[name]) for name in names}
+        if family.names("possible_actions"):
+            self.action_kind = "parametric"
+            self.action_features = self._plan_features(family, names)
+        elif any(stated.get(name) == "text" or _is_words(seen[name]) for name in names):
+            order = self.settings.columns.action
+            listed = [name for name in order if name in names] if isinstance(order, list) else []
+            self.action_parts = list(dict.fromkeys([*listed, *names]))
+            self._plan_features(family, names, "text")
+        elif names:
+            self._refuse_slates(family, names)
+            self.action_kind = "continuous"
+            self.action_features = self._plan_features(family, names, "number")
+
+        votes = self.survey.of(MASK_VOTES)
+        is_discrete = self.action_kind == "discrete"
+        self.masks = is_discrete and count(votes, "mask") > count(votes, "names")
+        if self.has("possible_actions_mask") and not self.has("possible_actions"):
+            actions = self.survey.of(Key("action"))
+            numbered = (s.look in ("typed", "whole") or s.example.isdecimal() for s in actions)
+            if is_discrete and not self.action_parts and all(numbered):
+                self._roles[False].add("possible_actions")
+            else:
                 self.warnings.append(
-                    f"The feature {name!r} has values such as {example!r}, and is read as "
-                    f"categories. If they are amounts, write them as plain numbers."
+                    "possible_actions_mask is not used: the actions are not numbered from 0, and "
+                    "no column possible_actions lists them in the mask's order."
                 )
-            # In quotes, "NA" and "none" are words like any other.
-            stated = [s for s in seen if s.quoted and s.example not in ("", "NaN")]
-            texts += count(stated, "na", "missing")
-            return "text" if texts or decorated else "boolean" if words else "number"
-        fractions = count(seen, *_FRACTIONS) - count(seen, "infinite")
-        if texts > numbers + decorated + words or (count(seen, "zero_led") and not fractions):
-            return "text"
-        if not count(bare, *_NUMBERS) and not self._quotes_numbers():
-            # What a client sent the service as text, it will send as text again.
-            served = all(each.part.source.first.file.service for each in seen)
-            if served or (texts and not fractions):
-                return "text"
-            read, other = ("a number", "text") if fractions else ("categories", "number")
-            self.warnings.append(
-                f"The feature {name!r} holds numbers stored as text, such as {seen[0].example!r}, "
-                f"and is read as {read}. Set logs.feature_types.{name}={other} if that is wrong."
-            )
-            return "number" if fractions else "text"
-        return "boolean" if words and not texts and _bits(seen) else "number"
 
-    def _quotes_numbers(self) -> bool:
-        """Whether the logs' writer turned every number into a string, even the reward."""
-        rewards = [seen for seen in self.survey.of(["reward"]) if seen.look in _NUMBERS]
-        return bool(rewards) and all(seen.quoted for seen in rewards)
-
-    def _say_how_na_was_read(self, roles: Sequence[str], name: str) -> None:
-        if self.settings.logs.missing is None and not self._spells_na:
-            missing = "NA" in self.missing_words(roles, name)
-            self.warnings.append(
-                f"NA in the feature {name!r} is read as {'missing' if missing else 'a category'}. "
-                f"Set logs.missing to {'[]' if missing else '[NA]'} to change that."
+    def _refuse_slates(self, family: Family, names: list[str]) -> None:
+        """A list of item numbers looks like a vector, but is no amount of anything."""
+        if not family.containers.get(()) or "number" in self.settings.logs.feature_types.values():
+            return
+        seen = [each for name in names for each in family.seen(family.paths[name])]
+        kinds = {kind for name in names for kind in family.kinds(name)}
+        has_fractions = count(seen, *FRACTIONS) or kinds & {"float", "decimal"}
+        if len(names) > 1 and not has_fractions:
+            raise InputError(
+                f"{self.label}: action holds lists of whole numbers, as a ranking of items does. "
+                f"{SLATES} If the numbers are amounts, set logs.feature_types.0=number."
             )
 
-    def _sequence_has_dates(self) -> bool:
-        seen = self.survey.of(["sequence_number"])
-        typed = (part.cell("sequence_number") for part in self.parts)
-        dates = count(seen, "iso", *times.SPELLED)
-        return dates > count(seen, *_NUMBERS) or any(cell and cell.kind == "time" for cell in typed)
-
-    def _sequence_is_time(self) -> bool:
-        # Mostly whole numbers with a stray fraction are a mistake, not seconds.
-        seen = self.survey.of(["sequence_number"])
-        fractions = count(seen, "decimal", "dotted")
-        if "comma" in self._marks.values():
-            commas = [each for each in seen if not each.example.rstrip("0").endswith(",")]
-            fractions = count(commas, "decimal", "comma", "either")
-        return self._sequence_has_dates() or fractions > count(seen, *_NUMBERS) / 3
-
-    def _is_serial(self, role: str) -> bool:
-        numbers = [seen for seen in self.survey.of([role]) if seen.look in _NUMBERS]
-        low, high = times.SERIAL_DAYS
-        spans = [
-            (seen.low, seen.high) if seen.low is not None else (_with_comma(seen),) * 2
-            for seen in numbers
-        ]
-        if role == "sequence_number" and not self.timed:
-            return False
-        if serial := bool(spans) and all(low <= (a or 0) and (b or 0) <= high for a, b in spans):
-            self.warnings.append(
-                f"{role} holds numbers such as {numbers[0].example}, which are read as a "
-                "spreadsheet's count of days. If they are not, write them as dates."
-            )
-        return serial
-
-    def _date_order(self) -> times.DateOrder:
-        logs = self.settings.logs
-        seen = self.survey.of(TIME_ROLES)
-        found = {each.look for each in seen} & {"day_first", "month_first"}
-        if logs.date_order or len(found) == 1:
-            return logs.date_order or ("day_first" if "day_first" in found else "month_first")
-        for each in seen:
-            used = each.role != "ds" or logs.ds_start or logs.ds_end
-            if used and each.look in ("either_order", *found):
-                cause = "has both orders" if found else "could be day first or month first"
-                raise InputError(
-                    f"{each.part.source.first.file.label}: the column {each.role}, with dates "
-                    f"such as {each.example!r}, {cause}. Set logs.date_order to day_first or "
-                    "month_first, or write dates as 2024-01-31."
-                )
-        return None
+    def _plan_other_roles(self) -> None:
+        infer, logs = self._infer, self.settings.logs
+        has_dates = infer.sequence_has_dates()
+        self.timed = has_dates or infer.sequence_has_seconds()
+        if self.settings.episodes.from_flags:
+            self.timed = False
+        time_order = infer.date_order(self.survey.of(*map(Key, TIME_ROLES)))
+        for key in (key for key in self.survey.types if key.form == "value"):
+            role = key.role
+            if key.path and role != "action_probabilities":
+                continue
+            seen = self.survey.of(key)
+            counts = "epoch"
+            if role in TIME_ROLES and (self.timed or role != "sequence_number"):
+                if infer.are_spreadsheet_days(role):
+                    counts = "spreadsheet_days"
+                elif role == "ds" or (role == "sequence_number" and has_dates):
+                    counts = "nothing"
+            whole_numbers = role in ID_ROLES and infer.ids_mix_floats(role)
+            for source, kind in self._sources_of(key):
+                mark = "plain"
+                if role in (*NUMBER_ROLES, *TIME_ROLES):
+                    mark = infer.decimal_mark(role, seen, infer.delimiter(source))
+                if role in NUMBER_ROLES or role == "action_probabilities":
+                    reading = Reading("number", mark)
+                elif role in INTEGER_ROLES or (role == "sequence_number" and not self.timed):
+                    reading = Reading("integer", mark)
+                elif role == "ds" and time_order is None:
+                    reading = Reading("name")  # it is not used, or it would have been refused
+                elif role in TIME_ROLES:
+                    reading = Reading("time", mark, time_order or "day_first", counts)
+                elif role in (*BOOLEAN_ROLES, *MASK_ROLES) or (
+                    self.masks and role in CANDIDATE_ROLES
+                ):
+                    reading = Reading("boolean")
+                elif role in ACTION_ROLES and self._is_typed_by_people(source, kind):
+                    missing = MISSING_WORDS if logs.missing is None else tuple(logs.missing)
+                    reading = Reading("name", missing=missing, whole_numbers=True)
+                else:
+                    reading = Reading("name", whole_numbers=whole_numbers)
+                self.readings[source, key] = reading
 
     def _check(self) -> None:
-        settings, where = self.settings, self.parts[0].source.first.file.label
-        after = self._names(["next_state_features"])
+        settings, where = self.settings, self.label
+        if settings.one_step and settings.episodes.from_flags:
+            raise InputError("one_step and episodes.from_flags exclude each other. Remove one.")
+        if not self.state:
+            self._check_no_state()
+        after = self.families["state_features"].names("next_state_features")
         if after and self.state and not set(after) & set(self.state):
             raise InputError(
                 f"{where}: next_state_features has no feature of state_features. For a flat "
                 "table, name each column as the state's with next_ before it."
             )
-        features = [*self.state, *self.action_features]
+        has_reward = self.has("reward") or self.feedback_has("reward")
+        features = [*self.state, *self.action_features, *self.action_parts, "action"]
+        weighable = [*self.metrics, "reward"] if has_reward else self.metrics
         for key, stated, known in (
             ("logs.feature_types", settings.logs.feature_types, features),
-            ("reward.weights", settings.reward.weights, self._weighable()),
+            ("reward.weights", settings.reward.weights, weighable),
         ):
-            for name in (name for name in stated if name not in known):
+            for name in sorted(set(stated) - set(known)):
                 near = difflib.get_close_matches(name, known, 5, cutoff=0)
                 raise InputError(
                     f"The setting {key} names {name!r}, which the logs do not have. "
                     f"The nearest are: {', '.join(map(repr, near)) or 'none'}."
                 )
-        paid = any(part.has("reward") for part in self.parts + self.feedback)
-        if self.metrics and not paid and not settings.reward.weights:
+        if self.metrics and not has_reward and not settings.reward.weights:
             raise InputError(
                 f"{where} has metrics but no reward. Make the reward from them with a setting "
                 f"such as reward.weights.{self.metrics[0]}=1."
             )
-        for key, value in (
+        for key, needs_time in (
             ("feedback.window", settings.feedback.window and not self.timed),
             ("logs.time_diff_from", settings.logs.time_diff_from == "timestamp"),
         ):
-            if value and not self.has("timestamp"):
+            if needs_time and not self.has("timestamp"):
                 raise InputError(
                     f"{key} needs the time of each decision, and {where} has no column "
                     "'timestamp'. Set columns.timestamp to the column's name."
                 )
+        if (settings.logs.action_probability or 0) > 1 and self.action_kind != "continuous":
+            raise InputError(
+                f"logs.action_probability is {settings.logs.action_probability:g}, but the "
+                "probability of a discrete action is at most 1."
+            )
 
-    def _weighable(self) -> list[str]:
-        paid = any(part.has("reward") for part in self.parts + self.feedback)
-        return self.metrics + ["reward"] * paid
+    def _check_no_state(self) -> None:
+        """Logs without features must say so, unless a failed row explains why they have none."""
+        has_failures = self.survey.of(*(key for key in self.survey.types if key.form == "broken"))
+        if has_failures and self.settings.logs.bad_episodes == "stop":
+            return
+        logs = [source.first for source in self.sources if not source.is_feedback]
+        if self.settings.columns.state_features != [] and not all(m.file.service for m in logs):
+            raise InputError(
+                f"{self.label}: state_features is empty in every row. Set columns.state_features "
+                "to the columns that hold the features, or to [] if there are none."
+            )
+
+    def _unused_columns(self) -> Iterator[str]:
+        """Warnings of columns that are only carried along, though they look as if they count."""
+        if sparse := [name for name in self.extras if _SPARSE.fullmatch(name)]:
+            yield (
+                f"Lists of ids are not supported as features, so the policy does not see "
+                f"{', '.join(sparse)}. Log counts, categories or an embedding instead."
+            )
+        if self.settings.one_step:
+            if not self.has("mdp_id") and (self.has("terminal") or self.has("truncated")):
+                yield (
+                    "one_step makes each row an episode, whatever its terminal flag says. If the "
+                    "flags mark the ends of episodes, use episodes.from_flags=true instead."
+                )
+            return
+        for name in filter(is_flag_name, self.extras):
+            role = "truncated" if re.search("(?i)time|trunc", name) else "terminal"
+            if not self.has(role):
+                yield (
+                    f"The column {name!r} is not used. If it marks the episodes that are {role}, "
+                    f"set columns.{role}={name}."
+                )
 
 
-def _convention(part: Part) -> str | None:
-    """Files with one separator are taken to share a decimal mark."""
-    header = part.source.first.header
-    return header.delimiter if header else None
+def _is_words(seen: list[Seen]) -> bool:
+    return count(seen, "text", "capitals") > count(seen, *NUMBERS)
 
 
-def _decimal_marks(survey: Survey) -> dict[str | None, Mark]:
-    marks: dict[str | None, Mark] = {}
-    for convention in {_convention(seen.part) for seen in survey.all}:
-        cells = [s for s in survey.all if s.kind == "cell" and _convention(s.part) == convention]
-        commas, points = count(cells, "comma"), count(cells, "decimal", "whole", "grouped")
-        marks[convention] = "comma" if commas > points else "point" if points else None
-    return marks
-
-
-def _bits(seen: list[Seen]) -> bool:
-    numbers = [each for each in seen if each.look in _NUMBERS]
-    return all(s.look in ("integer", "whole") and {s.low, s.high} <= {0, 1} for s in numbers)
-
-
-def _is_json(seen: Seen) -> bool:
-    try:
-        json.loads(seen.example)
-    except (ValueError, RecursionError):
-        return seen.kind == "token" or len(seen.example) >= 200
-    return True
-
-
-def _with_comma(seen: Seen) -> float:
-    whole = seen.example.partition(",")[0]
-    return float(whole) if whole.isdecimal() else 0
+def _struct(features: dict[str, FeatureType]) -> pa.StructType:
+    return pa.struct({name: FEATURE_TYPES[kind] for name, kind in features.items()})

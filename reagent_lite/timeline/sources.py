@@ -1,67 +1,74 @@
-"""Looking at the start of each file, and grouping the files that can be read in one way."""
+"""The inputs of a job: what each file is, and which files can be read in one way."""
 
+import hashlib
+import io
+import os
 import re
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import PurePosixPath
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from reagent_lite.errors import InputError
+from reagent_lite.output import PathLike
 from reagent_lite.settings import Settings
-from reagent_lite.timeline import text
-from reagent_lite.timeline.files import LogFile, decompressed
-from reagent_lite.timeline.layout import (
-    FEEDBACK_ROLES,
-    KEY_ROLES,
-    LOG_ROLES,
-    known_names,
-    loose,
-    resolve,
-)
+from reagent_lite.text import detect_encoding
+from reagent_lite.timeline import formats, text
+from reagent_lite.timeline.columns import FEEDBACK_ROLES, KEY_ROLES, LOG_ROLES, known_names, loose
+from reagent_lite.timeline.files import LogFile, compression, decompressed, find_local
+from reagent_lite.timeline.formats.converted import by_row_number, in_tables
+from reagent_lite.timeline.tables import Table, to_arrow
 
-# Encodings are judged from this much of the text, shared between the files.
-_LOOK_BYTES = 128 * 2**20
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\xfd7zXZ": "compressed with xz",
-    b"ARROW1": "an Arrow file",
-    b"Obj\x01": "an Avro file",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x89HDF": "an HDF5 file",
-}
+LogSource = PathLike | Sequence[PathLike] | Table
+"""A file, folder or glob; several of them; or a pandas or Arrow table."""
+
+_ENCODING_BYTES = 128 * 2**20  # encodings are judged from this much text, shared between files
+_START_BYTES = 2**18
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 
 
 @dataclass(frozen=True)
 class Member:
-    """A file, or a catalog table, and what a first look at it showed."""
+    """A file or a table, and what a first look at it showed."""
 
     file: LogFile
-    format: Literal["parquet", "csv", "json", "catalog"]
-    columns: tuple[str, ...]
-    """For JSON Lines, the keys of the first line only."""
+    format: Literal["parquet", "arrow", "csv", "json"]
+    columns: tuple[str, ...] = ()
+    """Empty for JSON, where any line may add a column."""
     schema: pa.Schema | None = None
+    rows: int | None = None
+    """How many there are, if the file says so."""
     encoding: str = "utf-8"
     header: text.Header | None = None
-    entries_a_row: dict[str, float] = field(default_factory=dict)
-    """For Parquet, the mean size of each map."""
+    converted: formats.Converted | None = None
+    """The rows of a table in memory, or of a file in a foreign format."""
+    start: bytes = b""
+    """A hash of the first rows, to find copies without reading whole files."""
 
-    def text_tables(self) -> Iterator[pa.Table]:
-        """The rows of a text file, a block at a time, before any value is interpreted."""
-        content = text.blocks(self.file, self.encoding)
-        if self.header:
-            return text.csv_tables(self.file, content, self.header)
-        return map(text.json_lines, content)
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is UTF-8 text with a row on each line, as far as its start shows."""
+        file, header = self.file, self.header
+        if self.converted or self.format == "parquet" or self.encoding != "utf-8":
+            return False
+        with file.reading() as stream:
+            if compression(stream.read(10)) != _CODECS.get(PurePosixPath(file.path).suffix):
+                return False
+        if header is None or header.lines > 1:
+            return header is None
+        return text.has_tidy_quotes(next(text.blocks(file, "utf-8", _START_BYTES)).text, header)
 
     def locate(self, row: int) -> str:
         """Where to find a row, counted from 1: text has lines, and tables have rows."""
-        if self.format in ("csv", "json"):
-            line = text.line_of(self.file, self.encoding, self.header, row)
-            return f"{self.file.label}, line {line}"
-        return f"{self.file.label}, row {row}"
+        if self.converted:
+            return self.converted.locate(row)
+        if self.format == "parquet":
+            return f"{self.file.label}, row {row}"
+        return f"{self.file.label}, line {text.line_of(self.file, self.encoding, self.header, row)}"
 
 
 @dataclass
@@ -79,83 +86,227 @@ class Source:
     def is_feedback(self) -> bool:
         return self.roles is FEEDBACK_ROLES
 
-    def partition_names(self, columns: Sequence[str]) -> list[str]:
-        """The partition columns, less those that the files hold themselves."""
-        return [name for name in self.first.file.partitions if name not in columns]
+
+@dataclass(frozen=True)
+class Inputs:
+    members: list[Member]
+    """The decisions in the order of their paths, and then the feedback."""
+    sources: list[Source]
+    late_rewards: bool
+    """Whether rewards come as feedback, even if none has arrived yet."""
+    label: str
+    warnings: list[str]
+
+    @property
+    def decisions(self) -> list[Member]:
+        logs = (source for source in self.sources if not source.is_feedback)
+        return self.members[: sum(len(source.members) for source in logs)]
 
 
-def look_at(files: Sequence[LogFile], roles: tuple[str, ...], settings: Settings) -> list[Member]:
+Find = Callable[[str, list[str]], list[LogFile] | Member | None]
+"""`find_local`, or an engine's own, which may also know URIs and catalog tables."""
+
+
+def find_inputs(
+    logs: LogSource, feedback: LogSource | None, settings: Settings, find: Find = find_local
+) -> Inputs:
+    """Find the decisions and the feedback. The service's folder holds both, told apart by name."""
+    feedback = settings.feedback.path if feedback is None else feedback
+    skipped: list[str] = []
+    files, tables = _find_all(logs, "the table", find, skipped)
+    given, late_tables = _find_all(
+        [] if feedback is None else feedback, "the feedback table", find, skipped
+    )
+    late_files = {path: file for path, file in given.items() if file.service != "decisions"}
+    late_files |= {path: file for path, file in files.items() if file.service == "feedback"}
+    own_files = [file for path, file in files.items() if path not in late_files]
+
+    warnings = []
+    if skipped:
+        warnings.append(f"Not read, since they are not named as logs are: {_some(skipped)}.")
+    decisions = _look_at(own_files, LOG_ROLES, settings, warnings) + tables
+    label = "The table" if _is_table(logs) else ", ".join(_paths(logs)) or "The list of logs"
+    if not decisions:
+        raise no_rows(label, warnings)
+    decisions = _without_copies(decisions, settings, warnings)
+    late = _look_at(list(late_files.values()), FEEDBACK_ROLES, settings, warnings) + late_tables
+    late_rewards = feedback is not None or bool(late) or any(m.file.service for m in decisions)
+    sources = _group(decisions, late, settings)
+    return Inputs([*decisions, *late], sources, late_rewards, label, warnings)
+
+
+def no_rows(label: str, warnings: Iterable[str]) -> InputError:
+    cause = f"{label} is empty: no rows of decisions."
+    mend = "Logs are tables, such as Parquet, JSON Lines or CSV, with one row a decision."
+    return InputError(" ".join([cause, mend, *warnings]))
+
+
+def table_member(label: str, table: pa.Table) -> Member:
+    """A table in memory, as one more file."""
+    rows = formats.Converted(
+        by_row_number(label), table.schema, lambda: in_tables(table.to_batches())
+    )
+    file = LogFile(label, label, io.BytesIO)
+    return Member(file, "arrow", tuple(table.schema.names), table.schema, converted=rows)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
+
+
+def _is_table(source: object) -> bool:
+    return hasattr(source, "__arrow_c_stream__")
+
+
+def _paths(source: LogSource) -> list[str]:
+    paths: Any = [source] if isinstance(source, str | os.PathLike) else source
+    if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
+        raise InputError(
+            f"Logs are paths, or a pandas or Arrow table, but this is a {type(source).__name__}."
+        )
+    return [os.fspath(path) for path in paths]
+
+
+def _find_all(
+    source: LogSource, table_label: str, find: Find, skipped: list[str]
+) -> tuple[dict[str, LogFile], list[Member]]:
+    """The files by path, so that none is read twice, and the tables."""
+    if _is_table(source):
+        return {}, [table_member(table_label, to_arrow(source))]
+    files: dict[str, LogFile] = {}
+    tables = []
+    for pattern in _paths(source):
+        found = find(pattern, skipped) if pattern else None
+        if found is None:
+            raise InputError(f"There is no file, folder or match for {pattern!r}.")
+        if isinstance(found, Member):
+            tables.append(found)
+        else:
+            files |= {file.path: file for file in found}
+    return dict(sorted(files.items())), tables
+
+
+def _look_at(
+    files: Sequence[LogFile], roles: tuple[str, ...], settings: Settings, warnings: list[str]
+) -> list[Member]:
     """What each file is. Files with nothing in them are left out."""
     known = known_names(roles, settings)
-    size = max(2**18, _LOOK_BYTES // max(2, len(files)))
-    with ThreadPoolExecutor(8) as pool:
-        members = pool.map(lambda file: _look(file, size, known, settings), files)
-        return [member for member in members if member]
+    size = max(_START_BYTES, _ENCODING_BYTES // max(2, len(files)))
+    looks = (_look(file, size, lambda name: loose(name) in known, settings) for file in files)
+    members = [member for member in looks if member]
+    for member in members:
+        warnings += member.converted.warnings if member.converted else []
+        if member.encoding == "cp1252" and not settings.logs.encoding:
+            warnings.append(
+                f"{member.file.label} is not UTF-8, and is read as Windows-1252. If that is wrong, "
+                "set logs.encoding."
+            )
+    return members
 
 
-def _look(file: LogFile, size: int, known: set[str], settings: Settings) -> Member | None:
+def _look(
+    file: LogFile, size: int, is_known: Callable[[str], bool], settings: Settings
+) -> Member | None:
     with file.reading() as stream:
         if stream.read(4) == b"PAR1" or file.path.lower().endswith(".parquet"):
             footer = pq.ParquetFile(stream)
-            if not footer.metadata.num_rows:
-                return None
-            schema, entries = footer.schema_arrow, _entries_a_row(footer.metadata)
-            return Member(file, "parquet", tuple(schema.names), schema, entries_a_row=entries)
+            schema, rows = footer.schema_arrow, footer.metadata.num_rows
+            stream.seek(0)
+            start = _hash([stream.read(2**14)])
+            member = Member(file, "parquet", tuple(schema.names), schema, rows, start=start)
+            return member if rows else None
+        if file.service:
+            return Member(file, "json") if stream.seek(0, io.SEEK_END) else None
         stream.seek(0)
-        head = decompressed(stream).read(2**12 if file.service else size)
-    encoding = "utf-8" if file.service else settings.logs.encoding or text.detect_encoding(head)
-    other = next((name for magic, name in _OTHER_FORMATS.items() if head.startswith(magic)), None)
-    if other or (not file.service and "\0" in head[:100].decode(encoding, "ignore")):
-        raise InputError(
-            f"{file.label} is {other or 'not text'}. Save the logs as Parquet, JSON Lines or CSV."
-        )
-    block = next((block for block in text.blocks(file, encoding, 2**18) if block.strip()), b"")
-    if not block:
+        head = decompressed(stream).read(size)
+    if converted := formats.convert(file, settings, is_known):
+        start = _hash([head[: 2**14]])
+        if (schema := converted.schema) is None:
+            return Member(file, "json", converted=converted, start=start)
+        return Member(file, "arrow", tuple(schema.names), schema, converted=converted, start=start)
+
+    if len(head) == size:  # it must end with a whole character
+        head = head[
+            : next((n for n in range(size // 4 * 4, 0, -4) if head[n - 2 : n].isascii()), 0)
+        ]
+    encoding = settings.logs.encoding or detect_encoding(head)
+    if "\0" in head[:100].decode(encoding, "ignore"):
+        raise InputError(f"{file.label} is not text. Save the logs as Parquet, JSON Lines or CSV.")
+    blocks = (block.text for block in text.blocks(file, encoding, _START_BYTES))
+    first = next(filter(bytes.strip, blocks), b"")
+    if not first:
         return None
-    start = block.lstrip()
-    if re.match(rb"\[\s*[{\]]|\{\s*\n", start) and not file.service:
-        raise InputError(
-            f"{file.label} is one JSON document, but logs are JSON Lines: one object a line. "
-            "Convert it with `jq -c '.[]'`, or save it with pandas' to_json(lines=True)."
+    start = _hash([first.strip()])
+    if first.lstrip().startswith(b"{") or re.search(r"(?i)\.(jsonl?|ndjson)(\.\w+)?$", file.path):
+        return Member(file, "json", encoding=encoding, start=start)
+    header = text.find_header(first, is_known, settings.logs.delimiter)
+    if header is None:
+        return None
+    return Member(file, "csv", header.names, encoding=encoding, header=header, start=start)
+
+
+def _hash(pieces: Iterable[bytes]) -> bytes:
+    digest = hashlib.blake2b()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
+
+
+def _content(member: Member) -> Iterator[bytes]:
+    """A file without what compression, an encoding or line ends make of it."""
+    if member.converted or member.format == "parquet":
+        with member.file.reading() as raw:
+            stream = decompressed(raw)
+            yield from iter(lambda: stream.read(2**22), b"")
+    else:
+        yield from (
+            block.text.strip() for block in text.blocks(member.file, member.encoding, 2**22)
         )
-    if start.startswith(b"{") or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", file.path.lower()):
-        # Only to tell layouts apart, so keys of inner objects do no harm.
-        keys = re.findall(r'"([^"\\]{1,200})"\s*:', start.split(b"\n", 1)[0].decode())
-        return Member(file, "json", tuple(keys), encoding=encoding)
-    block = next(text.blocks(file, encoding))
-    header = text.find_header(block, lambda name: loose(name) in known, settings.logs.delimiter)
-    return Member(file, "csv", header.names, encoding=encoding, header=header) if header else None
 
 
-def map_keys(footer: pq.FileMetaData) -> dict[int, str]:
-    """The place and the path of each Parquet column that holds the keys of a map."""
-    paths = (footer.schema.column(index).path for index in range(footer.num_columns))
-    ends = (".key_value.key", ".entries.key", ".map.key")
-    return {index: path for index, path in enumerate(paths) if path.endswith(ends)}
+def _without_copies(members: list[Member], settings: Settings, warnings: list[str]) -> list[Member]:
+    """Name the files with equal content. Rows that have no ids to show it are read only once."""
+    alike: dict[object, list[Member]] = defaultdict(list)
+    for member in (member for member in members if member.start):
+        alike[member.start, tuple(member.file.partitions.items())].append(member)
+    equal: dict[object, list[LogFile]] = defaultdict(list)
+    for key, group in alike.items():
+        for member in group if len(group) > 1 else []:
+            equal[key, _hash(_content(member))].append(member.file)
+    without_ids = settings.one_step or settings.episodes.from_flags
+    copies: set[str] = set()
+    for files in (files for files in equal.values() if len(files) > 1):
+        outcome = "Only the first is read" if without_ids else "Their rows count once"
+        labels = _some([file.label for file in files])
+        warnings.append(f"These files have the same content: {labels}. {outcome}.")
+        copies.update(file.path for file in files[1:])
+    if not without_ids:
+        return members
+    members = [member for member in members if member.file.path not in copies]
+    by_stem: dict[object, dict[str, str]] = defaultdict(dict)
+    for member in members:
+        stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|bz2|zst|zstd))?$", "", member.file.path)
+        by_stem[stem][PurePosixPath(member.file.path).name] = member.file.label
+    for labels_of_stem in (labels for labels in by_stem.values() if len(labels) > 1):
+        warnings.append(
+            f"These files differ in name only by their format: {_some([*labels_of_stem.values()])}. "
+            "All are read, so if they hold the same rows, each counts twice: give only one."
+        )
+    return members
 
 
-def _entries_a_row(footer: pq.FileMetaData) -> dict[str, float]:
-    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-    return {
-        path.rsplit(".", 2)[0]: sum(g.column(index).num_values for g in groups) / footer.num_rows
-        for index, path in map_keys(footer).items()
-    }
-
-
-def group(logs: Sequence[Member], feedback: Sequence[Member], settings: Settings) -> list[Source]:
+def _group(logs: Sequence[Member], feedback: Sequence[Member], settings: Settings) -> list[Source]:
     sources: dict[object, Source] = {}
     for number, member in enumerate([*logs, *feedback]):
         roles = _roles(member, settings) if number < len(logs) else FEEDBACK_ROLES
-        shape: object = member.columns
-        if member.format == "json":
-            shape = tuple(resolve(member.columns, roles, settings).single.items())
-        elif member.schema is not None:
-            shape = member.schema.to_string(False, True, False) + repr(member.schema.types)
+        types = None if member.schema is None else member.schema.remove_metadata()
         delimiter = member.header and member.header.delimiter
-        table = member.format == "catalog" and number
+        alone = number if member.converted else None
         file = member.file
-        key = (roles, member.format, shape, delimiter, tuple(file.partitions), file.service, table)
-        sources.setdefault(key, Source(roles)).members[number] = member
+        layout = (member.format, member.columns, types, delimiter, tuple(file.partitions))
+        source = sources.setdefault((roles, layout, file.service, alone), Source(roles))
+        source.members[number] = member
     return list(sources.values())
 
 
@@ -164,4 +315,5 @@ def _roles(member: Member, settings: Settings) -> tuple[str, ...]:
     day = member.file.partitions.get(settings.columns.ds or "ds") or ""
     start, end = settings.logs.ds_start, settings.logs.ds_end
     outside = (start and day < start.isoformat()) or (end and day > end.isoformat())
-    return KEY_ROLES if outside and re.fullmatch(r"\d{4}-\d\d-\d\d", day) else LOG_ROLES
+    has_ids = not settings.episodes.from_flags
+    return KEY_ROLES if outside and has_ids and re.fullmatch(r"\d{4}-\d\d-\d\d", day) else LOG_ROLES

@@ -1,231 +1,329 @@
-"""The form in which both engines hand a source to the shared SQL: one column for each value.
+"""Taking rows apart into one column for each role and each feature.
 
-An engine reads a source, parses the JSON in its cells with the SQL of `unpack`, and spreads each
-map into a column for each key. Values keep the type that the source gave them.
+Maps, structs, vectors and the JSON in cells are all opened here. Values keep the type that their
+source gave them, since how to read a column is decided only when all its rows have been seen.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import fnmatch
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.cells import Cell, Cells, Kind, kind_of
-from reagent_lite.timeline.layout import MAP_ROLES, Layout
-from reagent_lite.timeline.limits import MAX_FEATURES
-from reagent_lite.timeline.sources import Source
-from reagent_lite.timeline.sql import Dialect, case, select
+from reagent_lite.settings import Settings
+from reagent_lite.timeline import arrays
+from reagent_lite.timeline.cells import Cells, Database, Strings, as_text, query
+from reagent_lite.timeline.columns import (
+    ACTION_ROLES,
+    CANDIDATE_ROLES,
+    MASK_ROLES,
+    STATE_ROLES,
+    Layout,
+    check_column_count,
+    check_width,
+    loose,
+    stated_names,
+)
+from reagent_lite.timeline.limits import MAX_NESTING
+from reagent_lite.timeline.problems import SLATES
 
-LIST_ROLES = ("possible_actions", "possible_next_actions", "action_probabilities")
-ACTION_ROLES = ("action", "next_action")
-_PYTHON = r"""^[\[{]{1,2}'[^"]*\z"""
-_TOKENS = pa.map_(pa.string(), pa.string())
-
-Form = Literal["cell", "map", "field", "list", "maps", "broken", "extra"]
-"""A scalar; a map, and one value of it once it is spread; a list of scalars; a list of maps; text
-that should have been JSON and is not; a column that is only carried along."""
+_MAX_CELLS = 8_000_000
 
 
 class Key(NamedTuple):
-    role: str
-    form: Form
-    name: str = ""
+    """What a staged column holds.
 
+    The path is empty for the role's own value, ("age",) for a feature, and ("embedding", "0") for
+    one inside another. The forms are:
 
-@dataclass(frozen=True)
-class Column:
-    sql: str
-    type: pa.DataType
-    strings: Kind = "text"
-    """The kind of any string in it."""
-
-    def cell(self, sql: str, arrow: pa.DataType) -> Cell:
-        return Cell(sql, kind_of(arrow, self.strings) or "text")
-
-
-@dataclass
-class Part:
-    """A staged source. Its view also has `_file`, `_row`, `_position` and `_malformed`.
-
-    Rows count from 1 in each file, and positions from 0 across all the files. The fields of a
-    list of maps are f0, f1, ...
+        value    cells. In a role that holds lists, there is one for each item and not each row
+        lists    for such a role, each row's list, with nulls for items
+        length   where the cell is a vector, its length; where it is a map, 0
+        broken   the start of the text that should have been a map or a list, and is not
+        extra    a column that is only carried along, with its name as the path
     """
 
-    source: Source
-    view: str
-    names: list[str]
-    """The source's own column names."""
-    columns: dict[Key, Column] = field(default_factory=dict)
+    role: str
+    path: tuple[str, ...] = ()
+    form: Literal["value", "lists", "length", "broken", "extra"] = "value"
 
-    def cell(self, role: str) -> Cell | None:
-        column = self.columns.get(Key(role, "cell"))
-        return column.cell(column.sql, column.type) if column else None
-
-    def fields(self, role: str) -> dict[str, Cell]:
-        return {
-            key.name: column.cell(column.sql, column.type)
-            for key, column in self.columns.items()
-            if key[:2] == (role, "field")
-        }
-
-    def items(self, role: str) -> tuple[str, Cell] | None:
-        """A list of scalars, and its item as `x`."""
-        column = self.columns.get(Key(role, "list"))
-        return (column.sql, column.cell("x", column.type.value_type)) if column else None
-
-    def candidates(self, role: str) -> tuple[str, dict[str, Cell]] | None:
-        """A list of maps, and the fields of its item `x`."""
-        column = self.columns.get(Key(role, "maps"))
-        if column is None:
-            return None
-        return column.sql, {
-            inner.name: column.cell(f"x.f{index}", inner.type)
-            for index, inner in enumerate(column.type.value_type)
-        }
-
-    def has(self, role: str) -> bool:
-        return any(key.role == role and key.form != "broken" for key in self.columns)
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
 
 
-def is_list(arrow: pa.DataType) -> bool:
-    types = pa.types
-    return bool(
-        types.is_list(arrow) or types.is_large_list(arrow) or types.is_fixed_size_list(arrow)
-    )
+class TooSparse(Exception):
+    """A column for each key would not fit in memory, so the rows must be staged in parts."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
 
 
-def is_mapping(arrow: pa.DataType) -> bool:
-    return bool(pa.types.is_map(arrow) or pa.types.is_struct(arrow))
+class _Parsed(NamedTuple):
+    maps: pa.Array
+    lists: pa.Array
+    unparsed: pa.Array
+    """The start of the cells that are neither, and are not missing."""
 
 
-def standard_type(arrow: pa.DataType) -> pa.DataType:
-    """One type for the several ways in which Arrow can hold the same values."""
-    if pa.types.is_dictionary(arrow):
-        return standard_type(arrow.value_type)
-    if pa.types.is_map(arrow):
-        return pa.map_(standard_type(arrow.key_type), standard_type(arrow.item_type))
-    if is_list(arrow):
-        return pa.list_(standard_type(arrow.value_type))
-    if pa.types.is_struct(arrow):
-        return pa.struct([(inner.name, standard_type(inner.type)) for inner in arrow])
-    if pa.types.is_timestamp(arrow):
-        return pa.timestamp("us", arrow.tz and "UTC")
-    if pa.types.is_float16(arrow):
-        return pa.float32()
-    binary = pa.types.is_binary(arrow) or pa.types.is_large_binary(arrow)
-    return pa.string() if kind_of(arrow, "text") == "text" and not binary else arrow
+def spread(
+    containers: pa.Array, strings: Strings, where: str, role: str | None = None
+) -> dict[str, Cells]:
+    """The fields of structs, the values of maps by key, or the items of lists by index."""
+    if pa.types.is_struct(containers.type):
+        fields = zip(containers.type.names, containers.flatten(), strict=True)
+        return {name: Cells.of(field, strings) for name, field in fields}
+    if arrays.is_list(containers.type):
+        containers = arrays.plain_lists(containers)
+    codes, names, values = arrays.keys_of(containers)
+    if role:
+        check_width(len(names), role, where)
+    check_column_count(len(names), where)
+    cells = len(names) * len(containers)
+    if cells > max(_MAX_CELLS, 2 * len(values)):
+        raise TooSparse(cells // _MAX_CELLS + 1)
+    inner = Cells.of(values, strings)
+    columns = arrays.spread(arrays.lengths(containers), codes, inner.array)
+    return {names[code]: Cells(column, inner.kind) for code, column in columns.items()}
 
 
-def check_width(count: int, role: str, where: str) -> None:
-    if count > MAX_FEATURES:
-        raise InputError(
-            f"{where}: {role} has more than the limit of {MAX_FEATURES:,} different keys. "
-            "If the keys are ids, log the id as the value of one feature instead."
+class Stager:
+    """Stages one batch of rows into `columns`."""
+
+    def __init__(self, db: Database, settings: Settings, where: str, *, served: bool) -> None:
+        self._db, self._settings, self._where = db, settings, where
+        # What a client sent the service as text, it will send as text again.
+        self._served = served
+        self._others: set[str] = set()
+        self.columns: dict[Key, Cells] = {}
+
+    def nested_fields(self, raw: dict[str, Cells]) -> dict[str, Cells]:
+        """The fields inside columns that the settings ask for by a dotted name."""
+        patterns = [name for name in stated_names(self._settings) if "." in name]
+        by_loose = {loose(name): name for name in raw} if patterns else {}
+        found: dict[str, Cells] = {}
+        for pattern in (name for name in patterns if name not in raw):
+            head, *steps = pattern.split(".")
+            column = head if head in raw else by_loose.get(loose(head))
+            level = {head: raw[column]} if column else {}
+            for step in steps:
+                level = {
+                    f"{name}.{key}": inner
+                    for name, cells in level.items()
+                    for key, inner in self._inside(cells)
+                    if fnmatch.fnmatchcase(key, step)
+                }
+            found |= level
+        return found
+
+    def _inside(self, cells: Cells) -> Iterator[tuple[str, Cells]]:
+        if cells.is_text:
+            parsed = self._parse(cells)
+            for containers in (parsed.maps, parsed.lists):
+                yield from spread(containers, "json", self._where).items()
+        elif cells.kind == "nested":
+            yield from spread(cells.array, _strings_in(cells.array), self._where).items()
+
+    def stage(self, raw: dict[str, Cells], layout: Layout) -> None:
+        self._others = set(layout.single.values())
+        # Candidates show whether an action in brackets is a name, and a slate is told by its action.
+        first = (*CANDIDATE_ROLES, *ACTION_ROLES)
+        for role in sorted(layout.single, key=lambda role: (*first, role).index(role)):
+            self._single(role, layout.single[role], raw[layout.single[role]])
+        for role, features in layout.flat.items():
+            for name, column in features.items():
+                self._feature(Key(role, (name,)), column, raw[column])
+        for name, column in layout.extras.items():
+            cells = raw[column]
+            if cells.kind == "nested":
+                cells = Cells.of(arrays.standard(cells.array), "string")
+            self.columns[Key("", (name,), "extra")] = cells
+
+    def _single(self, role: str, column: str, cells: Cells) -> None:
+        if role in (*CANDIDATE_ROLES, *MASK_ROLES, "action_probabilities"):
+            self._lists(role, column, cells)
+        elif role in ACTION_ROLES:
+            self._action(role, column, cells)
+        elif role in (*STATE_ROLES, "metrics"):
+            self._features(role, column, cells)
+        elif cells.kind == "nested":
+            raise self._wrong_type(column, cells, "one value a row")
+        else:
+            self.columns[Key(role)] = cells
+
+    def _features(self, role: str, column: str, cells: Cells) -> None:
+        """A column that holds all of a row's features, as a map or a vector."""
+        if cells.is_text:
+            parsed = self._parse(cells, only_vectors=True)
+            self.columns[Key(role, form="broken")] = Cells(parsed.unparsed, "string")
+            self._open(Key(role), column, [parsed.maps, parsed.lists], "json")
+        elif cells.kind == "nested":
+            self._open_typed(Key(role), column, cells)
+        elif cells.kind != "null" and role == "next_state_features":
+            raise self._wrong_type(column, cells, "a map or a list of features")
+        elif cells.kind != "null":
+            self.columns[Key(role, (column,))] = cells
+
+    def _feature(self, key: Key, column: str, cells: Cells) -> None:
+        """One feature, or else a map or a vector of several."""
+        if cells.kind == "nested":
+            self._open_typed(key, column, cells)
+            return
+        self.columns[key] = cells
+        if cells.is_text and not self._served and len(key.path) < MAX_NESTING:
+            if _starts_with(cells, "[") or (cells.kind != "string" and _starts_with(cells, "{")):
+                parsed = self._parse(cells, only_vectors=True, only_bare_maps=True)
+                self._open(key, column, [parsed.maps, parsed.lists], "json")
+
+    def _action(self, role: str, column: str, cells: Cells) -> None:
+        """Names, maps of features, or vectors."""
+        if cells.kind == "nested":
+            if arrays.is_list(cells.array.type) and not _is_vector(cells.array.type):
+                raise InputError(f"{self._where}: {column!r} holds {cells.array.type}. {SLATES}")
+            self._open_typed(Key(role), column, cells)
+            return
+        vectors = cells.is_text and self._action_may_be_a_list() and _starts_with(cells, "[")
+        if vectors or (cells.is_text and _starts_with(cells, "{")):
+            parsed = self._parse(cells)
+            containers = [parsed.maps, parsed.lists] if vectors else [parsed.maps]
+            if vectors and pc.match_substring_regex(parsed.lists.flatten(), '^["{]').true_count:
+                raise InputError(f"{self._where}: {column!r} holds lists of items. {SLATES}")
+            opened = self._open(Key(role), column, containers, "json")
+            is_broken = arrays.flags(pc.starts_with(parsed.unparsed, "{"))
+            broken = pc.if_else(is_broken, parsed.unparsed, None)
+            self.columns[Key(role, form="broken")] = Cells(broken, "string")
+            cells = Cells(pc.if_else(opened | is_broken, None, cells.array), cells.kind)
+        self.columns[Key(role)] = cells
+
+    def _action_may_be_a_list(self) -> bool:
+        """An action such as "[0, 10]" is a name if the candidates or the settings say so."""
+        names = self.columns.get(Key("possible_actions"))
+        if self._served or self._settings.logs.feature_types.get("action") == "text":
+            return False
+        return not (names and names.is_text and _starts_with(names, "["))
+
+    def _lists(self, role: str, column: str, cells: Cells) -> None:
+        """A list a row: candidates, a mask, or probabilities, which may also be a map by action."""
+        by_action = role == "action_probabilities"
+        strings: Strings = "json" if cells.is_text else "string"
+        if cells.is_text:
+            lists, maps, unparsed = self._parse_lists(cells, by_action)
+            self.columns[Key(role, form="broken")] = Cells(unparsed, "string")
+        elif cells.kind == "null":
+            return
+        elif arrays.is_list(cells.array.type):
+            lists, maps = arrays.plain_lists(cells.array), None
+        elif cells.kind == "nested" and by_action:
+            lists, maps, strings = None, cells.array, _strings_in(cells.array)
+        else:
+            raise self._wrong_type(column, cells, "a list")
+        if maps is not None:
+            for name, chances in spread(maps, strings, self._where).items():
+                self.columns[Key(role, (name,))] = chances
+        if lists is None:
+            return
+        items = Cells.of(arrays.items(lists)[1], strings)
+        shape = arrays.with_items(lists, pa.nulls(len(items.array)))
+        self.columns[Key(role, form="lists")] = Cells(shape, "nested")
+        if role in CANDIDATE_ROLES:
+            self._candidates(role, column, items)
+        elif items.kind == "nested":
+            raise self._wrong_type(column, cells, "a list of numbers")
+        else:
+            self.columns[Key(role)] = items
+
+    def _parse_lists(
+        self, cells: Cells, with_maps: bool
+    ) -> tuple[pa.Array, pa.Array | None, pa.Array]:
+        parsed = self._parse(cells)
+        if with_maps:
+            return parsed.lists, parsed.maps, parsed.unparsed
+        misplaced = pc.if_else(parsed.maps.is_valid(), "{...}", None)
+        return parsed.lists, None, pc.coalesce(parsed.unparsed, misplaced)
+
+    def _candidates(self, role: str, column: str, items: Cells) -> None:
+        if items.kind == "nested":
+            self._open_typed(Key(role), column, items)
+            return
+        if items.kind == "json" and pc.match_substring_regex(items.array, r"^[\[{]").true_count:
+            found = query(
+                self._db, "SELECT json_map(x) m, json_list(x) l FROM cells", x=items.array
+            )
+            opened = self._open(Key(role), column, list(found.values()), "json")
+            items = Cells(pc.if_else(opened, None, items.array), "json")
+        self.columns[Key(role)] = items
+
+    def _open_typed(self, key: Key, column: str, cells: Cells) -> None:
+        arrow = cells.array.type
+        if arrays.is_list(arrow) and not _is_vector(arrow):
+            raise self._wrong_type(column, cells, "a map of features, or a list of numbers")
+        self._open(key, column, [cells.array], _strings_in(cells.array))
+
+    def _open(
+        self, key: Key, column: str, containers: list[pa.Array], strings: Strings
+    ) -> np.ndarray:
+        """Stage what is inside maps and vectors, of which a row has one at most. Gives which do."""
+        length = pa.nulls(len(containers[0]), pa.int32())
+        inner: dict[str, Cells] = {}
+        for array in (array for array in containers if array.null_count < len(array)):
+            sizes = pc.list_value_length(array) if arrays.is_list(array.type) else 0
+            length = pc.if_else(array.is_valid(), sizes, length).cast(pa.int32())
+            for name, cells in spread(array, strings, self._where, key.role).items():
+                if name in inner:  # {"0": 1} in some rows and [1] in others
+                    inner[name] = Cells(pc.coalesce(inner[name].array, cells.array), cells.kind)
+                else:
+                    inner[name] = cells
+        if not inner and pa.types.is_struct(containers[0].type):
+            inner = spread(containers[0], strings, self._where, key.role)
+        self.columns[key._replace(form="length")] = Cells(length, "integer")
+        for name, cells in inner.items():
+            if f"{column}.{name}" not in self._others:  # such as a reward beside the features
+                self._feature(Key(key.role, (*key.path, name)), f"{column}.{name}", cells)
+        return arrays.flags(length.is_valid())
+
+    def _parse(
+        self, cells: Cells, *, only_vectors: bool = False, only_bare_maps: bool = False
+    ) -> _Parsed:
+        """The JSON in text. A vector is a list that holds no text and no maps."""
+        is_list = """NOT regexp_matches(j, '["{]')""" if only_vectors else "true"
+        is_map = "NOT quoted" if only_bare_maps else "true"
+        sql = f"""
+            WITH mended AS (SELECT t, quoted, as_json(t) AS j FROM {as_text(cells.kind)}),
+                 parsed AS (
+                    SELECT t, CASE WHEN {is_map} THEN json_map(j) END AS maps,
+                           CASE WHEN j LIKE '[%' AND {is_list} THEN json_list(j) END AS lists
+                    FROM mended)
+            SELECT maps, lists, CASE WHEN maps IS NOT NULL OR lists IS NOT NULL THEN NULL
+                                     WHEN NOT is_missing(t) THEN ltrim(t)[:100] END AS unparsed
+            FROM parsed
+        """
+        return _Parsed(**query(self._db, sql, x=cells.array))
+
+    def _wrong_type(self, column: str, cells: Cells, wanted: str) -> InputError:
+        return InputError(
+            f"{self._where}: the column {column!r} holds {cells.array.type}, but should hold "
+            f"{wanted}. Convert it, or name one of its fields, as in {column}.FIELD."
         )
 
 
-@dataclass
-class Unpacked:
-    """A source's columns by role. Their SQL is the name of a raw column, or needs `select`."""
-
-    columns: dict[Key, Column] = field(default_factory=dict)
-    inputs: set[str] = field(default_factory=set)
-    """The raw columns that hold JSON."""
-    texts: dict[str, str] = field(default_factory=dict)
-    parsed: dict[str, str] = field(default_factory=dict)
-
-    def select(self, columns: Mapping[str, str], raw: str) -> str:
-        for level in (self.texts, self.parsed):
-            raw = f"({select(level, raw, keep=True)})"
-        return select(columns, raw)
+def _starts_with(cells: Cells, bracket: str) -> bool:
+    """Whether any cell's text does."""
+    if cells.array.type != pa.string():
+        return False
+    starts = [bracket, f'"{bracket}'] if cells.kind == "json" else [bracket]
+    return any(pc.starts_with(cells.array, start).true_count for start in starts)
 
 
-def unpack(layout: Layout, raw: Mapping[str, Column], sql: Dialect, where: str) -> Unpacked:
-    result = Unpacked()
-    for role, features in layout.flat.items():
-        for name, title in features.items():
-            _check_scalar(raw[title].type, title, where)
-            result.columns[Key(role, "field", name)] = raw[title]
-    for name, title in layout.extras.items():
-        result.columns[Key("", "extra", name)] = raw[title]
-    for role, name in layout.single.items():
-        column = raw[name]
-        kind = kind_of(column.type, column.strings)
-        if role not in (*MAP_ROLES, *LIST_ROLES) or (kind and role in ACTION_ROLES):
-            _check_scalar(column.type, name, where)
-            result.columns[Key(role, "cell")] = column
-        if role not in (*MAP_ROLES, *LIST_ROLES) or kind == "null":
-            continue
-        if kind in ("text", "cell", "token"):
-            _parse(result, role, Cell(column.sql, kind), sql)
-        elif kind is None:
-            # A map of strings is how a typed table mixes numbers and categories.
-            inner = column.type.value_type if is_list(column.type) else column.type
-            column = replace(column, strings="cell" if pa.types.is_map(inner) else "text")
-            result.columns[Key(role, _typed_form(role, column.type, name, where))] = column
-        elif role in ("state_features", "metrics"):
-            result.columns[Key(role, "field", name)] = column
-        elif role not in ACTION_ROLES:
-            raise InputError(f"{where}: the column {name!r} holds {column.type}, not {role}.")
-    return result
+def _strings_in(containers: pa.Array) -> Strings:
+    # A map of strings is how a typed table mixes numbers and categories.
+    return "csv" if pa.types.is_map(containers.type) else "string"
 
 
-def _typed_form(role: str, arrow: pa.DataType, name: str, where: str) -> Form:
-    form: Form = "map"
-    if role in LIST_ROLES and is_list(arrow):
+def _is_vector(arrow: pa.DataType) -> bool:
+    """Whether a type is a list of numbers or booleans, or of such lists."""
+    while arrays.is_list(arrow):
         arrow = arrow.value_type
-        form = "maps" if is_mapping(arrow) else "list"
-    elif not is_mapping(arrow) or role.startswith("possible"):
-        wanted = "a list" if role in LIST_ROLES else "a map from each feature's name to its value"
-        raise InputError(f"{where}: the column {name!r} holds {arrow}, but should hold {wanted}.")
-    if pa.types.is_struct(arrow):
-        for inner in arrow:
-            _check_scalar(inner.type, f"{name}.{inner.name}", where)
-    else:
-        _check_scalar(arrow.item_type if pa.types.is_map(arrow) else arrow, name, where)
-    return form
-
-
-def _check_scalar(arrow: pa.DataType, name: str, where: str) -> None:
-    if kind_of(arrow, "text") is None:
-        raise InputError(
-            f"{where}: {name!r} holds {arrow}, where a number, a boolean or a text is needed. "
-            "Convert it, with a feature for each item of a list."
-        )
-
-
-def _parse(result: Unpacked, role: str, cell: Cell, sql: Dialect) -> None:
-    """Add the JSON in a string, in each form that its role allows."""
-    cells = Cells(sql)
-    value = f"{role}_json"
-    result.inputs.add(cell.sql)
-    result.texts[value] = _from_python(cells.text(cell), sql)
-    is_map, is_maps = f"{value} LIKE '{{%'", sql.matches(value, r"^\[\s*\{")
-    forms: dict[Form, tuple[str, str, pa.DataType]] = {}
-    if role in MAP_ROLES or role == "action_probabilities":
-        forms["map"] = (is_map, sql.json_map(value), _TOKENS)
-    if role in LIST_ROLES:
-        is_flat = f"{value} LIKE '[%' AND NOT {is_maps}"
-        forms["list"] = (is_flat, sql.json_list(value), pa.list_(pa.string()))
-    if role.startswith("possible"):
-        forms["maps"] = (is_maps, sql.json_maps(value), pa.list_(_TOKENS))
-    for form, (applies, parsed, arrow) in forms.items():
-        result.parsed[f"{role}_{form}"] = case((applies, parsed))
-        result.columns[Key(role, form)] = Column(f"{role}_{form}", arrow, "token")
-    expected = is_map if role in ACTION_ROLES else cells.is_given(Cell(value, "cell"))
-    unread = " AND ".join(f"{role}_{form} IS NULL" for form in forms)
-    broken = case((unread, case((expected, f"substr({value}, 1, 100)"))))
-    result.columns[Key(role, "broken")] = Column(broken, pa.string())
-    if role in ACTION_ROLES:
-        name = case((f"NOT {is_map}", cell.sql))
-        result.columns[Key(role, "cell")] = Column(name, pa.string(), cell.kind)
-
-
-def _from_python(value: str, sql: Dialect) -> str:
-    """pandas writes a dict into a CSV cell as Python prints it; turn that into JSON."""
-    mended = f"replace({value}, chr(39), chr(34))"
-    for python, json in {"True": "true", "False": "false", "None|nan": "null"}.items():
-        mended = sql.replace(mended, f'(": )(?:{python})([,}}])', f"$1{json}$2")
-    is_python = f"contains({value}, chr(39)) AND {sql.matches(value, _PYTHON)}"
-    return case((is_python, mended), otherwise=f"ltrim({value})")
+    return Cells.of(pa.nulls(0, arrow), "string").kind not in ("string", "json", "nested")

@@ -1,97 +1,157 @@
-"""Counting what the text in each column looks like, over all rows."""
+"""Counting what the cells of each staged column look like, over all rows.
+
+The looks of text, which `look` in cells.sql tells apart:
+
+    integer 12        zero_led 007      spaced 1 234      infinite inf
+    decimal 1.5       whole 2.0         grouped_point 1,234.5
+    comma 1,5         grouped_comma 1.234,5
+    dotted 1.234      either_mark 1,234     (these two could be read with either decimal mark)
+    iso 2024-01-31    date 31 Jan 2024  day_first 31/01/2024  month_first  either_order
+    missing NULL      na NA             boolean yes       amount $5
+    capitals EU       nested [1, 2]     text
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from reagent_lite.timeline import times
-from reagent_lite.timeline.cells import Cell, Cells, Kind
-from reagent_lite.timeline.engine import Engine
-from reagent_lite.timeline.layout import MAP_ROLES
-from reagent_lite.timeline.sql import Dialect, case, select
-from reagent_lite.timeline.staging import Part
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-TIME_ROLES = ("sequence_number", "timestamp", "ds")
-OFFER_ROLES = ("possible_actions", "possible_next_actions")
-_NUMBER_ROLES = ("reward", "action_probability", "time_diff")
+from reagent_lite.timeline import arrays
+from reagent_lite.timeline.cells import Cells, Database, Kind, as_text, end_to_end, query
+from reagent_lite.timeline.columns import ID_ROLES, NUMBER_ROLES, TIME_ROLES
+from reagent_lite.timeline.staging import Key
+
+INTEGERS = ("integer", "zero_led", "spaced")
+POINTS = ("decimal", "whole", "grouped_point")
+COMMAS = ("comma", "grouped_comma")
+FRACTIONS = (*POINTS, *COMMAS, "dotted", "either_mark")
+NUMBERS = (*INTEGERS, *FRACTIONS, "infinite")
+DATES = ("iso", "date", "day_first", "month_first", "either_order")
+MISSING = ("missing", "na")
+
+_LOOKS = """
+    WITH trimmed AS (SELECT k, quoted, unpadded(t) AS t FROM {source} WHERE t IS NOT NULL),
+         numbers AS (SELECT *, plain_number(t) AS n FROM trimmed)
+    SELECT k, look(t, n) AS look, quoted, count(*), min(n), max(n), min(t)[:200]
+    FROM numbers GROUP BY 1, 2, 3
+"""
+_ID_LOOKS = """
+    SELECT k, id_look(t) AS look, quoted, count(*), NULL AS low, NULL AS high, min(t)[:200]
+    FROM {source} WHERE t <> '' GROUP BY 1, 2, 3
+"""
 
 
 @dataclass(frozen=True)
 class Seen:
     """The cells of one column, in one source, that look alike."""
 
-    part: Part
-    role: str
-    name: str
+    source: int
+    key: Key
     kind: Kind
     look: str
-    quoted: bool
+    """"typed" where the type says it all. For the lengths of vectors, the length."""
     count: int
-    low: float | None
-    high: float | None
-    example: str
+    quoted: bool = False
+    low: float | None = None
+    high: float | None = None
+    example: str = ""
 
-
-class Survey:
-    def __init__(self, engine: Engine, parts: Iterable[Part]) -> None:
-        self.all = [seen for part in parts for seen in _survey(engine, part)]
-        self._by_column: dict[tuple[str, str], list[Seen]] = defaultdict(list)
-        for seen in self.all:
-            self._by_column[seen.role, seen.name].append(seen)
-
-    def of(self, roles: Iterable[str], name: str = "") -> list[Seen]:
-        return [seen for role in roles for seen in self._by_column.get((role, name), ())]
-
-    def looks(self, part: Part, role: str, name: str = "") -> set[str]:
-        return {seen.look for seen in self.of([role], name) if seen.part is part}
+    def merged(self, other: "Seen") -> "Seen":
+        return replace(
+            self,
+            count=self.count + other.count,
+            low=self.low if self.low is None or other.low is None else min(self.low, other.low),
+            high=None if self.high is None or other.high is None else max(self.high, other.high),
+            example=min(self.example, other.example),
+        )
 
 
 def count(seen: Iterable[Seen], *looks: str) -> int:
     return sum(each.count for each in seen if each.look in looks)
 
 
-def _survey(engine: Engine, part: Part) -> Iterator[Seen]:
-    sql = engine.sql
-    # One query for the cells of each kind in each relation, however many columns there are.
-    groups: dict[tuple[str, Kind, bool], list[tuple[str, str, Cell]]] = defaultdict(list)
+class Survey:
+    """All that was seen, by column."""
 
-    def add(rows: str, role: str, name: str, cell: Cell | None) -> None:
-        if cell and role in TIME_ROLES and cell.kind in ("number", "integer"):
-            if (role, cell.kind) == ("sequence_number", "integer"):
-                return
-            cell = Cell(Cells(sql).text(cell), "text")
-        if cell and cell.is_string:
-            groups[rows, cell.kind, role in TIME_ROLES].append((role, name, cell))
+    def __init__(self) -> None:
+        self.types: dict[Key, dict[int, tuple[Kind, pa.DataType]]] = defaultdict(dict)
+        """Every staged column, with its kind and type in each source that has it."""
+        self._seen: dict[Key, dict[object, Seen]] = defaultdict(dict)
 
-    for role in (*TIME_ROLES, *_NUMBER_ROLES):
-        add(part.view, role, "", part.cell(role))
-    for role in MAP_ROLES:
-        for name, cell in part.fields(role).items():
-            add(part.view, role, name, cell)
-    for role in OFFER_ROLES:
-        offers, fields = part.candidates(role) or ("", {})
-        for name, cell in fields.items():
-            add(f"(SELECT {sql.explode(offers)} AS x FROM {part.view})", role, name, cell)
-    for (rows, kind, dated), columns in groups.items():
-        query = _query(sql, rows, [cell for _, _, cell in columns], dated=dated)
-        for index, *summary in sorted(engine.query(part, query), key=lambda row: row[:3]):
-            role, name, _ = columns[index]
-            yield Seen(part, role, name, kind, *summary)
+    def add(
+        self, source: int, types: Mapping[Key, tuple[Kind, pa.DataType]], seen: Iterable[Seen]
+    ) -> None:
+        for key, kind_and_type in types.items():
+            self.types[key][source] = kind_and_type
+        for each in seen:
+            column, alike = self._seen[each.key], (source, each.kind, each.look, each.quoted)
+            column[alike] = column[alike].merged(each) if alike in column else each
+
+    def of(self, *keys: Key) -> list[Seen]:
+        found = (each for key in keys for each in self._seen.get(key, {}).values())
+        return sorted(found, key=lambda each: (each.source, each.look, each.quoted))
 
 
-def _query(sql: Dialect, rows: str, columns: list[Cell], *, dated: bool) -> str:
-    cells, cell = Cells(sql), Cell("e.f1", columns[0].kind)
-    pairs = (sql.struct({"f0": str(index), "f1": each.sql}) for index, each in enumerate(columns))
-    long = select({"e": sql.explode(sql.array(pairs))}, rows)
-    value = cells.text(cell) if cell.kind == "cell" else f"trim({cells.text(cell)})"
-    texts = select(
-        {"k": "e.f0", "t": value, "quoted": cells.quoted(cell)}, f"({long}) WHERE e.f1 IS NOT NULL"
-    )
-    numbers = select({"n": sql.plain_number("t")}, f"({texts})", keep=True)
-    look = cells.look("t", "n")
-    if dated:
-        look = f"coalesce({case(('n IS NULL', times.look(sql, 't')))}, {look})"
-    return (
-        f"SELECT k, {look} AS look, quoted, count(*), min(n), max(n), substr(min(t), 1, 200) "
-        f"FROM ({numbers}) GROUP BY 1, 2, 3"
-    )
+def look_at(db: Database, source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
+    """Survey one batch of staged columns."""
+    keys, cells = list(columns), list(columns.values())
+    queries = [_query_for(key, each) for key, each in columns.items()]
+    for key, each, sql in zip(keys, cells, queries, strict=True):
+        if key.form == "length":
+            for found in pc.value_counts(each.array.drop_null()).to_pylist():
+                yield Seen(source, key, "integer", str(found["values"]), found["counts"])
+        elif sql is None and (given := len(each.array) - each.array.null_count):
+            yield Seen(source, key, each.kind, "typed", given)
+    for sql, indices, joined in end_to_end(cells, queries.__getitem__):
+        owners = np.repeat(np.array(indices, np.int32), [len(cells[i].array) for i in indices])
+        found = query(db, sql.format(source=as_text(joined.kind)), k=owners, x=joined.array)
+        rows = zip(*(column.to_pylist() for column in found.values()), strict=True)
+        for index, look, quoted, number, low, high, example in rows:
+            yield Seen(source, keys[index], joined.kind, look, number, quoted, low, high, example)
+    yield from _masks_or_names(db, source, columns)
+
+
+def _query_for(key: Key, cells: Cells) -> str | None:
+    if key.form != "value" or key.role == "action_probabilities":
+        return None
+    if key.role in TIME_ROLES:
+        is_step = (key.role, cells.kind) == ("sequence_number", "integer")
+        return None if is_step or cells.kind in ("time", "null") else _LOOKS
+    if not cells.is_text:
+        return None
+    if key.role in ID_ROLES or key == Key("action"):
+        return _ID_LOOKS
+    return _LOOKS if key.path or key.role in NUMBER_ROLES else None
+
+
+MASK_VOTES = Key("possible_actions", form="lists")
+"""Its looks count the rows whose possible_actions make sense only as a "mask", or as "names"."""
+
+
+def _masks_or_names(db: Database, source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
+    """[0, 1] could be either. [1, 1] is a mask, and so is [1, 0, 0] or [true, false] with 0."""
+    action, items = columns.get(Key("action")), columns.get(Key("possible_actions"))
+    if action is None or items is None or items.kind in ("string", "null"):
+        return
+    lists = arrays.with_items(columns[MASK_VOTES].array, items.array)
+    sql = f"""
+        WITH rows AS (
+            SELECT try_cast(t AS DOUBLE) AS action,
+                   list_transform(items, lambda i: lower(without_point_zero(i::VARCHAR))) AS items
+            FROM {as_text(action.kind)} WHERE len(items) > 0 AND t IS NOT NULL),
+        judged AS (
+            SELECT list_has_all(['0', '1', 'false', 'true'], items) AS are_bits,
+                   are_bits AND action % 1 = 0 AND action >= 0
+                       AND items[try_cast(action AS INTEGER) + 1] IN ('1', 'true') AS as_mask,
+                   NOT are_bits OR action IS NULL OR (len(items) = list_unique(items)
+                       AND list_contains(items, try_cast(action AS INTEGER)::VARCHAR)) AS as_names
+            FROM rows)
+        SELECT count(*) FILTER (as_mask AND NOT as_names) AS mask,
+               count(*) FILTER (as_names AND as_mask IS NOT TRUE) AS names
+        FROM judged
+    """
+    for look, votes in query(db, sql, x=action.array, items=lists).items():
+        yield Seen(source, MASK_VOTES, "nested", look, votes[0].as_py())

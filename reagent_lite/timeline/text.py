@@ -1,26 +1,28 @@
-"""CSV and JSON Lines as people save them: encodings, line ends, separators and titles."""
+"""Splitting CSV and JSON Lines into rows of text. No value is interpreted here."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from reagent_lite.errors import InputError
+from reagent_lite.timeline.arrays import flags, whole
+from reagent_lite.timeline.cells import Database, literal
 from reagent_lite.timeline.files import LogFile, decompressed
 from reagent_lite.timeline.limits import MAX_LINE_BYTES
 
-BLOCK_BYTES = 8 * 2**20
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8"}
 _TITLE_LINES = 50
+_LONGEST_CELL = 2**20  # how far a block is extended in search of a closing quote
 
 
 @dataclass(frozen=True)
@@ -31,64 +33,63 @@ class Header:
     """How many lines come before the data: any title, and the header itself."""
 
 
-def detect_encoding(head: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[:200:2].count(0), head[1:200:2].count(0)
-    if max(even, odd) > len(head[:200]) / 4 and min(even, odd) < 5:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if head.isascii():
-        return "utf-8"
-    # One damaged byte among sound UTF-8 is damage, which `blocks` reports, not another encoding.
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    damaged = text.count("\ufffd") - head.count("\ufffd".encode())
-    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
-    return "cp1252" if damaged > sound else "utf-8"
+class Block(NamedTuple):
+    text: bytes
+    """Whole lines, in UTF-8 and with \\n at their ends."""
+    line: int
+    """The number of the first."""
 
 
-def blocks(file: LogFile, encoding: str, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    """The file as UTF-8 with \\n line ends, in blocks of whole lines."""
-    # The service writes UTF-8, but a torn last line may stop inside a character.
-    decoder = codecs.getincrementaldecoder(encoding)("replace" if file.service else "strict")
-    rest, lines, first = b"", 0, True
+def blocks(file: LogFile, encoding: str, size: int, skip: int = 0) -> Iterator[Block]:
+    """A file after its first `skip` lines, about `size` characters at a time."""
+    # A torn last line of the service's may stop inside a character. Elsewhere an invalid byte is
+    # carried as a surrogate to `encode` below, where its line is known.
+    errors = "replace" if file.service else "surrogateescape"
+    line = 1 + skip
     with file.reading() as raw:
-        stream = decompressed(raw)
-        while True:
-            read = stream.read(size)
-            try:
-                unchanged = encoding == "utf-8" and read.isascii() and not decoder.getstate()[0]
-                data = rest + (read if unchanged else decoder.decode(read, not read).encode())
-            except UnicodeError as error:
-                line = lines + read[: getattr(error, "start", 0)].count(b"\n") + 1
-                raise InputError(
-                    f"{file.label}, line {line}: the text is not valid {encoding}. "
-                    "Save the file as UTF-8, or set logs.encoding."
-                ) from error
-            if first:
-                data, first = data.removeprefix(codecs.BOM_UTF8), False
-            # A last \r may be half of a \r\n.
-            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if read else len(data)
-            block, rest = data[:end], data[end:]
-            if b"\r" in block:
-                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if max(len(rest), block.find(b"\n")) > MAX_LINE_BYTES:
-                raise InputError(
-                    f"{file.label}, line {lines + 1}: the line is longer than the limit of "
-                    f"{MAX_LINE_BYTES >> 20} MiB. Logs hold one decision a line."
-                )
-            if block:
-                lines += block.count(b"\n")
-                yield block
-            if not read:
-                return
+        codec = "utf-8-sig" if encoding == "utf-8" else encoding
+        stream = io.TextIOWrapper(decompressed(raw), codec, errors)
+        try:
+            for _ in range(skip):
+                stream.readline()
+            while text := stream.read(size):
+                text += _rest_of_record(stream, text, f"{file.label}, line", line)
+                yield Block(text.encode(), line)
+                line += text.count("\n")
+        except UnicodeError as error:
+            if isinstance(error, UnicodeEncodeError):
+                line += error.object.count("\n", 0, error.start)
+            raise InputError(
+                f"{file.label}, line {line}: the text is not valid {encoding}. "
+                "Save the file as UTF-8, or give its real encoding as logs.encoding."
+            ) from error
 
 
-def find_header(block: bytes, known: Callable[[str], bool], delimiter: str | None) -> Header | None:
-    """The line and separator that give the most known column names; failing that, words."""
+def _rest_of_record(stream: io.TextIOWrapper, text: str, where: str, line: int) -> str:
+    """The rest of the last line of `text`, and of a quoted cell that is open at its end."""
+    rest = [stream.readline(MAX_LINE_BYTES)]
+    if len(text) - text.rfind("\n") + len(rest[0]) > MAX_LINE_BYTES:
+        line += text.count("\n")
+        raise InputError(
+            f"{where} {line}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
+            "Logs hold one decision a line."
+        )
+    quotes, added = text.count('"') + rest[0].count('"'), 0
+    while quotes % 2 and rest[-1] and added < _LONGEST_CELL:
+        rest.append(stream.readline(MAX_LINE_BYTES))
+        quotes, added = quotes + rest[-1].count('"'), added + len(rest[-1])
+    return "".join(rest)
+
+
+def find_header(start: bytes, known: Callable[[str], bool], delimiter: str | None) -> Header | None:
+    """The line and the separator that give the most known column names, or else the most words.
+
+    DuckDB's sniffer knows no names: it takes a title with as many commas as the header for the
+    header, and prefers the comma in a file with semicolons and decimal commas.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     best, best_score = None, (0, 0)
-    for number, line in enumerate(block.split(b"\n", _TITLE_LINES)[:_TITLE_LINES], 1):
+    for number, line in enumerate(start.split(b"\n", _TITLE_LINES)[:_TITLE_LINES], 1):
         for mark in delimiter or ",;\t|":
             cells = next(csv.reader([line.decode()], delimiter=mark, skipinitialspace=True), [])
             names = tuple(cell.strip() for cell in cells)
@@ -102,129 +103,115 @@ def find_header(block: bytes, known: Callable[[str], bool], delimiter: str | Non
     return best
 
 
-def json_lines(block: bytes) -> pa.Table:
-    """The lines that are not blank, in a column `line`."""
-    lines = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
+def has_tidy_quotes(text: bytes, header: Header) -> bool:
+    """Whether each quoted cell stays on its line, and has nothing outside its quotes."""
+    mark = re.escape(header.delimiter.encode())
+    quoted_cell = rb'(?m)(?:^|(?<=%b))"(?:[^"\n]|"")*+"(?=%b|$)' % (mark, mark)
+    return b'"' not in re.sub(quoted_cell, b"", text)
+
+
+def json_lines(text: bytes) -> pa.Array:
+    """The lines that are not blank."""
+    lines = pc.split_pattern(pa.array([text], pa.string()), "\n").flatten()
     lines = pc.ascii_trim_whitespace(lines)
-    return pa.table({"line": lines.filter(pc.not_equal(lines, ""))})
+    return lines.filter(pc.not_equal(lines, ""))
 
 
-def csv_tables(file: LogFile, content: Iterator[bytes], header: Header) -> Iterator[pa.Table]:
-    """The rows that are not empty, as trimmed text in c0, c1, ..., and `malformed`."""
-    line = header.lines
-    for block in (rest := after_header(content, header)):
-        table = parse_plain(block, header)
-        if table is None:
-            yield _from_records([], header)  # there is a first table even if no row follows
-            records = _records(file, itertools.chain([block], rest), header, line)
-            while batch := list(itertools.islice(records, 1 + 500_000 // len(header.names))):
-                yield _from_records([cells for _, cells in batch], header)
-            return
-        line += block.count(b"\n")
-        yield table
+def csv_rows(db: Database, block: Block, header: Header, label: str, scratch: Path) -> pa.Table:
+    """A block's trimmed cells, null where empty, and last the text of each malformed row.
 
-
-def after_header(content: Iterator[bytes], header: Header) -> Iterator[bytes]:
-    yield b"".join(next(content).split(b"\n", header.lines)[header.lines :])
-    yield from content
-
-
-def parse_plain(block: bytes, header: Header) -> pa.Table | None:
-    """Parse a block fast, or give None if it has anything on which CSV parsers disagree."""
-    if not block.strip():
-        return _from_records([], header)
-    if b"\0" in block or (b'"' in block and _has_loose_quotes(block, header)):
-        return None
-    names = [f"c{index}" for index in range(len(header.names))]
+    Empty rows and repeats of the header are left out.
+    """
+    width = len(header.names)
+    text = block.text
+    if b'  "' in text:  # DuckDB allows only one space before a quote
+        delimiter = re.escape(header.delimiter.encode())
+        text = re.sub(rb'(?m)(^|%b)  +"' % delimiter, rb'\1"', text)
     try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(block),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(block) + 1),
-            pyarrow.csv.ParseOptions(delimiter=header.delimiter),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        table = _read_csv(db, text, header.delimiter, width, scratch)
+    except duckdb.InvalidInputException:
+        # Either a quote is not closed, which `_records` reports, or a row has too many cells.
+        widest = max((len(cells) for _, cells in _records(block, header, label)), default=0)
+        try:
+            table = _read_csv(db, text, header.delimiter, max(width + 1, widest), scratch)
+        except duckdb.InvalidInputException as error:
+            raise InputError(f"Cannot read {label}: {str(error).splitlines()[0]}") from error
+
+    # All cells as one array, so that a wide table costs no more than a long one.
+    shape = (table.num_columns, table.num_rows)
+    cells = pc.ascii_trim(pa.concat_arrays([whole(column) for column in table.columns]), " ")
+    filled = flags(pc.not_equal(cells, "")).reshape(shape)
+    last_named = max(index for index, name in enumerate(header.names) if name)
+    short = flags(table.column(last_named).is_null().combine_chunks())
+    if short.any():
+        list(_records(block, header, label))  # DuckDB drops what follows a quote that stays open
+    keep = filled.any(axis=0)
+    keep[short] = [
+        any((cell or "").strip() for cell in row.values())
+        for row in table.filter(short).to_pylist()
+    ]
+    first_named = cells.slice(last_named * shape[1], shape[1])
+    for row in np.flatnonzero(flags(pc.equal(first_named, header.names[last_named]))):
+        keep[row] = cells[row :: shape[1]].to_pylist()[:width] != list(header.names)
+
+    malformed = short | filled[width:].any(axis=0)
+    shown = pa.nulls(shape[1], pa.string())
+    if malformed.any():
+        joined = pc.binary_join_element_wise(
+            *table.columns[:100], header.delimiter, null_handling="skip"
         )
-    except pa.ArrowInvalid:
-        return None
-    return _tidied(table.columns, pa.nulls(table.num_rows, pa.string()), header)
+        shown = pc.if_else(malformed, whole(joined), None)
+    usable = (filled & ~malformed).ravel()
+    cells = cells if usable.all() else pc.if_else(usable, cells, None)
+    columns = [cells.slice(index * shape[1], shape[1]) for index in range(width)]
+    rows = pa.Table.from_arrays([*columns, shown], [*header.names, ""])
+    return rows if keep.all() else rows.filter(keep)
 
 
-def _has_loose_quotes(block: bytes, header: Header) -> bool:
-    """Whether a quote spans lines, or does not touch the edge of its cell."""
-    data = np.frombuffer(b"\n" + block + b"\n", np.uint8)
-    quotes = np.flatnonzero(data == ord('"'))
-    if (np.searchsorted(quotes, np.flatnonzero(data == ord("\n"))) % 2).any():
-        return True
-    outside = np.concatenate([data[quotes[::2] - 1], data[quotes[1::2] + 1]])
-    return not np.isin(outside, list(f'\n"{header.delimiter}'.encode())).all()
+def _read_csv(db: Database, text: bytes, delimiter: str, width: int, scratch: Path) -> pa.Table:
+    """Every cell as text. A cell that a short row lacks is null."""
+    columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(width))
+    size = len(text) + 16
+    with tempfile.NamedTemporaryFile(dir=scratch, suffix=".csv") as copy:
+        copy.write(text)
+        copy.flush()
+        path = re.sub(r"[*?\[]", r"[\g<0>]", copy.name)  # DuckDB takes every path for a glob
+        return db.sql(f"""
+            FROM read_csv(
+                {literal(path)}, columns = {{{columns}}}, delim = {literal(delimiter)},
+                quote = '"', escape = '"', new_line = '\\n', header = false, auto_detect = false,
+                nullstr = chr(10), allow_quoted_nulls = false, null_padding = true,
+                parallel = false, hive_partitioning = false,
+                max_line_size = {size}, buffer_size = {size}
+            )
+        """).to_arrow_table()
 
 
-def _records(
-    file: LogFile, content: Iterable[bytes], header: Header, before: int
-) -> Iterator[tuple[int, list[str]]]:
-    lines = (line for block in content for line in io.StringIO(block.decode(), newline="\n"))
+def _records(block: Block, header: Header, label: str) -> Iterator[tuple[int, list[str]]]:
+    """The line and the cells of each row of `csv_rows`, for messages: DuckDB counts no lines."""
     # Spaces after a closing quote are harmless, and `strict` is for quotes that never close.
-    padding = re.compile(f'" +(?=[\n{re.escape(header.delimiter)}]|$)')
-    lines = (_unpadded(line, padding) if '" ' in line else line for line in lines)
+    text = re.sub(f'" +(?=[\n{re.escape(header.delimiter)}]|$)', '"', block.text.decode())
+    lines = io.StringIO(text, newline="\n")
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    start = before + 1
+    line = block.line
     try:
         for cells in reader:
-            trimmed = tuple(cell.strip(" ") for cell in cells)
-            if "".join(cells).strip() and trimmed != header.names:
-                yield start, cells
-            start = before + reader.line_num + 1
+            if "".join(cells).strip() and tuple(c.strip(" ") for c in cells) != header.names:
+                yield line, cells
+            line = block.line + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{file.label}, line {start}: a quote is not closed where its cell ends ({error}). "
+            f"{label}, line {line}: a quote is not closed where its cell ends ({error}). "
             "Double each quote inside a quoted cell."
         ) from error
 
 
-def _unpadded(line: str, padding: re.Pattern[str]) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        closes = line.count('"', 0, match.start()) % 2 == 1
-        return '"' if closes else match[0]
-
-    return padding.sub(replacement, line)
-
-
-def _from_records(records: list[list[str]], header: Header) -> pa.Table:
-    width = len(header.names)
-    named = max(index for index, name in enumerate(header.names) if name) + 1
-    sound = [len(cells) >= named and not "".join(cells[width:]).strip() for cells in records]
-    malformed = [
-        None if ok else header.delimiter.join(cells)
-        for ok, cells in zip(sound, records, strict=True)
-    ]
-    rows = [(cells * ok + [""] * width)[:width] for ok, cells in zip(sound, records, strict=True)]
-    columns = list(zip(*rows, strict=True)) or [()] * width
-    arrays = [pa.array(column, pa.string()) for column in columns]
-    return _tidied(arrays, pa.array(malformed, pa.string()), header)
-
-
-def _tidied(columns: list[pa.Array], malformed: pa.Array, header: Header) -> pa.Table:
-    """Trim cells, make empty ones null, and drop empty rows and repeats of the header."""
-    cells, filled, differs = {}, malformed.is_valid(), malformed.is_valid()
-    for index, (column, name) in enumerate(zip(columns, header.names, strict=True)):
-        column = pc.ascii_trim(column, " ")
-        has_text = pc.not_equal(column, "")
-        filled = pc.or_(filled, has_text)
-        if not pc.all(differs).as_py():
-            differs = pc.or_(differs, pc.not_equal(column, name))
-        cells[f"c{index}"] = (
-            column if pc.all(has_text).as_py() else pc.if_else(has_text, column, None)
-        )
-    table, keep = pa.table(cells | {"malformed": malformed}), pc.and_(filled, differs)
-    return table if pc.all(keep).as_py() else table.filter(keep)
-
-
 def line_of(file: LogFile, encoding: str, header: Header | None, row: int) -> int:
-    """The line on which the `row`th row starts, counting both from 1."""
-    content = blocks(file, encoding)
+    """The line on which a row starts, counting both from 1."""
+    content = blocks(file, encoding, 2**22, header.lines if header else 0)
     if header:
-        records = _records(file, after_header(content, header), header, header.lines)
-        numbers = (number for number, _ in records)
+        numbers = (line for block in content for line, _ in _records(block, header, file.label))
     else:
-        lines = (line for block in content for line in io.BytesIO(block))
-        numbers = (number for number, line in enumerate(lines, 1) if line.strip())
+        lines = (pair for text, first in content for pair in enumerate(io.BytesIO(text), first))
+        numbers = (number for number, line in lines if line.strip())
     return next(itertools.islice(numbers, row - 1, None), row)
