@@ -1,7 +1,8 @@
 """Logs to transitions: reading, checks, late rewards and the episode rules, on two engines."""
 
-from reagent_lite.timeline.build import LogSource, build_timeline
+from reagent_lite.timeline.job import build_timeline
 from reagent_lite.timeline.manifest import Manifest, TableSchema
+from reagent_lite.timeline.sources import LogSource
 from reagent_lite.timeline.transitions import Transitions, open_transitions
 
 __all__ = [

@@ -1,16 +1,14 @@
-"""What the job asks of an engine: to read files, run SQL, and write Parquet."""
+"""What the job asks of an engine: to load the logs, run SQL, and write Parquet."""
 
-from collections.abc import Sequence
+import bisect
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-import pyarrow as pa
-
+from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.files import LogFile
-from reagent_lite.timeline.sources import Member, Source
-from reagent_lite.timeline.sql import Dialect
-from reagent_lite.timeline.staging import Part
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.sources import Inputs, Member
 
 ROW_GROUP_ROWS = 65_536
 SET_ASIDE_FILE = "_set_aside.parquet"
@@ -19,39 +17,42 @@ Row = tuple[Any, ...]
 
 
 class WrongGuess(Exception):
-    """The engine took a short cut that the data did not allow. Run again, it will not."""
+    """The engine guessed the logs' shape, and a row disagreed. A second run does not guess."""
 
 
 @dataclass(frozen=True)
-class Step:
-    view: str
-    sql: str
-    tallies: dict[str, str] = field(default_factory=dict)
-    """Sums, minima and maxima over the view, by name. Each starts with its function's name."""
-    on_the_way: bool = True
-    """Whether it comes after the last shuffle, so that Spark can tally it while it writes."""
+class Positions:
+    """A row's `_position` counts from 0 through all the files, with the feedback last."""
+
+    members: list[Member]
+    starts: list[int]
+    """The position of each file's first row, and then the number of all rows."""
+
+    def locate(self, position: int) -> str:
+        """The file and the line or row, for a message."""
+        number = bisect.bisect_right(self.starts, position) - 1
+        return self.members[number].locate(position - self.starts[number] + 1)
 
 
 @dataclass(frozen=True)
 class Output:
+    """The SQL of each column by its name, and the rows to write."""
+
     columns: dict[str, str]
     where: str
 
 
 @dataclass(frozen=True)
-class Program:
-    """The whole job in SQL. Every step treats each episode on its own."""
+class Transform:
+    """The SQL from `decisions` and `feedback` to transitions. It treats each episode on its own."""
 
-    decisions: list[tuple[Part, str]]
-    """The SELECTs whose union is the view `decisions`."""
-    feedback: list[tuple[Part, str]]
-    """The same for the view `feedback`."""
-    steps: list[Step]
+    steps: str
+    """The body of a WITH clause. Its last view, `result`, has a row for each of `decisions`."""
+    tallies: dict[str, str]
+    """Aggregates over `result`, by name. Each is a count, a `sum`, a `min` or a `max`."""
     transitions: Output
     set_aside: Output | None
-    """Both are selected from the last step, and the second only if the tally `bad` is not 0."""
-    field_names: dict[str, list[str]]
-    """The fields of each output column that holds structs."""
+    """Written only if the tally `bad` is not 0."""
 
 
 class Engine(Protocol):
@@ -64,19 +65,13 @@ class Engine(Protocol):
     def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | Member | None:
         """The files of a path, folder or glob; a catalog table; or None if there is nothing."""
 
-    def hold(self, table: pa.Table) -> LogFile:
-        """Put a table where the engine can read it, as Parquet."""
+    def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
+        """Read the logs into the tables `decisions` and, if there is any, `feedback`."""
 
-    def stage(self, sources: Sequence[Source]) -> tuple[list[Part], list[int]]:
-        """The sources that have rows, and the number of rows in each file."""
+    def run(self, transform: Transform) -> tuple[dict[str, Any], list[str]]:
+        """Write the tables `transitions` and `set_aside`. Gives the tallies and the files."""
 
-    def query(self, part: Part, sql: str) -> list[Row]:
-        """Run a query, whose result is small, that reads `part.view` once."""
-
-    def run(self, program: Program) -> tuple[dict[str, Any], list[str]]:
-        """Write the outputs. Gives the tallies, and the names of the files of transitions."""
-
-    def query_output(self, files: Sequence[str], sql: str) -> list[Row]:
-        """Run a query, whose result is small, on written files as the view `written`."""
+    def query(self, sql: str) -> list[Row]:
+        """Run a SELECT on the scalar columns of those four tables. Its result must be small."""
 
     def write_text(self, name: str, text: str) -> None: ...

@@ -1,108 +1,128 @@
-"""Late rewards: which feedback counts, and the reward and metrics of each decision."""
+"""The first part of the transform: which feedback counts, and each decision's reward and metrics.
+
+`amounts` are the columns that feedback can give: `_reward`, and one for each metric.
+"""
 
 from collections.abc import Mapping
 
-from reagent_lite.timeline.engine import Step
+from reagent_lite.timeline.decisions import metric_columns
+from reagent_lite.timeline.dialect import Dialect, double, join_all
 from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.reader import Reader
-from reagent_lite.timeline.sql import case, double, join_all, null, select
-from reagent_lite.timeline.staging import Part
 
 
-def conform_feedback(plan: Plan, part: Part, last_rows: Mapping[int, int]) -> str:
-    """The SELECT that turns a staged source into rows of `feedback`."""
-    reader = Reader(plan, part)
-    columns = {
-        "decision_id": reader.identifier("decision_id", needed=True),
-        "feedback_id": reader.identifier("feedback_id"),
-        "_time": reader.time("timestamp"),
-        "_reward": reader.reward(),
-        "_said": reader.boolean("terminal"),
-        **reader.metrics(),
-        "_position": "_position",
-        "_torn": reader.torn(last_rows),
-    }
-    return select(columns | {"_problem": reader.problem()}, reader.rows())
-
-
-def metric_columns(plan: Plan) -> dict[str, str]:
-    return {name: f"_metric{index}" for index, name in enumerate(plan.metrics)}
-
-
-def reward_steps(plan: Plan, as_of: int | None) -> list[Step]:
-    """From `decisions` and `feedback` to the view `rewarded`."""
-    metrics = metric_columns(plan)
-    amounts = ["_reward", *metrics.values()]
-    if not plan.feedback:
+def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
+    """From `decisions` and `feedback` to `rewarded`, which has `reward` and each `_paid_metricN`."""
+    amounts = ["_reward", *metric_columns(plan).values()]
+    if plan.has_feedback:
+        joined = _join_feedback(plan, sql, amounts, as_of)
+        # What feedback gives takes the place of what the decision's own row said.
+        totals = {name: f"coalesce(_feedback{name}, {name})" for name in amounts}
+    else:
+        joined = """
+        joined AS (
+            SELECT *, false AS _answered, false AS _replaced,
+                CAST(NULL AS BOOLEAN) AS _feedback_terminal,
+                CAST(NULL AS STRING) AS _feedback_problem
+            FROM decisions
+        )"""
         totals = {name: name for name in amounts}
-        columns = {"_answered": "false", "_ended": "false", "_replaced": "false"}
-        columns |= {"_late_problem": null("STRING")}
-        return [Step("rewarded", select(columns | _paid(plan, totals), "decisions", keep=True))]
-    # What feedback gives takes the place of what the decision's own row said.
-    totals = {name: f"coalesce(f{name}, {name})" for name in amounts}
-    columns = {
-        "_answered": "f_decision IS NOT NULL",
-        "_ended": "coalesce(f_said, false)",
-        "_replaced": "f_reward <> _reward AND _reward <> 0",
-        "_late_problem": "f_problem",
-    }
-    sums = {f"f{name}": plan.sql.ordered_sum(name) for name in amounts}
-    sums |= {"f_said": "bool_or(_said)", "f_problem": "min(_problem)"}
-    counted = select({"f_decision": "decision_id", **sums}, "matched WHERE _fate = 'used'")
-    joined = f"decisions LEFT JOIN ({counted} GROUP BY decision_id) ON decision_id = f_decision"
-    return [
-        _matched(plan, as_of),
-        Step("rewarded", select(columns | _paid(plan, totals), joined, keep=True)),
-    ]
+
+    reward = _reward(plan, totals)
+    unbounded = f"coalesce({reward}, {double(plan.settings.feedback.default_reward)})"
+    bounded = unbounded
+    if plan.settings.reward.low is not None:
+        bounded = f"greatest({bounded}, {double(plan.settings.reward.low)})"
+    if plan.settings.reward.high is not None:
+        bounded = f"least({bounded}, {double(plan.settings.reward.high)})"
+    metrics = ""
+    for name, column in metric_columns(plan).items():
+        # No feedback means no click. Were it null, a metric's mean would be over the clicks only.
+        absent = "0" if name in plan.late_metrics else "NULL"
+        metrics += f", coalesce({totals[column]}, {absent}) AS _paid{column}"
+    return f"""{joined},
+
+        rewarded AS (
+            SELECT *,
+                {bounded} AS reward,
+                {bounded} <> {unbounded} AS _clipped,
+                {reward} IS NULL AS _defaulted
+                {metrics}
+            FROM joined
+        )"""
 
 
-def _matched(plan: Plan, as_of: int | None) -> Step:
-    """The feedback that has a decision, each row with its fate."""
+def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | None) -> str:
     settings = plan.settings.feedback
-    late = ["false"]
+    too_late = ["false"]
     if settings.window:
-        late.append(f"_time - _decided > {round(settings.window * 1e6)}")
+        too_late.append(f"_time - _decided > {round(settings.window * 1e6)}")
     if settings.as_of:
-        late.append(f"_time > {as_of}")
-    decided = "SELECT decision_id AS _decision, min(_time) AS _decided FROM decisions GROUP BY 1"
-    timed = select(
-        {"_late": f"coalesce({' OR '.join(late)}, false)"},
-        f"feedback JOIN ({decided}) ON decision_id = _decision",
-        keep=True,
+        too_late.append(f"_time > {as_of}")
+    values = [*amounts, "_terminal"]
+    latest_values = ", ".join(
+        f"CASE WHEN NOT _late AND count({name}) OVER newest_first = 1 THEN {name} END AS {name}"
+        for name in values
     )
-    # Rows with different ids add up. Of those with the same id, or with none, the latest counts.
-    rank = (
-        "row_number() OVER (PARTITION BY decision_id, feedback_id, _late "
-        "ORDER BY _time DESC NULLS LAST, _position DESC)"
-    )
-    fate = case(("_late", "'too_late'"), (f"{rank} > 1", "'superseded'"), otherwise="'used'")
-    tallies = {
-        f"feedback.{name}": f"count_if(_fate = '{name}')"
-        for name in ("used", "superseded", "too_late")
-    }
-    return Step(
-        "matched", select({"_fate": fate}, f"({timed})", keep=True), tallies, on_the_way=False
-    )
+    gives_a_value = join_all("OR", [f"{name} IS NOT NULL" for name in values])
+    sums = ", ".join(f"{sql.ordered_sum(name)} AS _feedback{name}" for name in amounts)
+    return f"""
+        decided AS (
+            SELECT decision_id, min(_time) AS _decided, min(_position) AS _first_position
+            FROM decisions
+            GROUP BY decision_id
+        ),
+
+        matched AS (
+            SELECT *, coalesce({" OR ".join(too_late)}, false) AS _late
+            FROM feedback JOIN decided USING (decision_id)
+        ),
+
+        -- Among rows with the same feedback_id, or with none, the latest value of each column
+        -- counts. So a row that gives only metrics leaves an earlier reward as it is.
+        latest AS (
+            SELECT decision_id, _first_position, _late, _problem,
+                row_number() OVER newest_first = 1 AS _newest,
+                {latest_values}
+            FROM matched
+            WINDOW newest_first AS (
+                PARTITION BY decision_id, feedback_id, _late
+                ORDER BY _time DESC NULLS LAST, _position DESC
+                ROWS BETWEEN UNBOUNDED PRECEDING AND CURRENT ROW
+            )
+        ),
+
+        -- Rows with different feedback_ids add up.
+        outcomes AS (
+            SELECT decision_id, _first_position, {sums},
+                bool_or(_terminal) AS _feedback_terminal,
+                min(CASE WHEN _used THEN _problem END) AS _feedback_problem,
+                count(CASE WHEN _used THEN 1 END) AS _rows_used,
+                count(CASE WHEN NOT _used AND NOT _late THEN 1 END) AS _rows_superseded,
+                count(CASE WHEN _late THEN 1 END) AS _rows_too_late
+            FROM (SELECT *, NOT _late AND (_newest OR {gives_a_value}) AS _used FROM latest)
+            GROUP BY decision_id, _first_position
+        ),
+
+        joined AS (
+            SELECT *,
+                coalesce(_rows_used > 0, false) AS _answered,
+                _feedback_reward <> _reward AND _reward <> 0 AS _replaced
+            FROM decisions LEFT JOIN outcomes USING (decision_id)
+        )"""
 
 
-def _paid(plan: Plan, totals: Mapping[str, str]) -> dict[str, str]:
-    """`reward`, and each metric as `_paid<column>`."""
-    metrics, weights = metric_columns(plan), plan.settings.reward.weights
-    reward = totals["_reward"]
-    if weights:
-        values = {name: totals[metrics.get(name, "_reward")] for name in weights}
-        terms = [
-            f"coalesce({values[name]}, 0) * {double(weights[name])}" for name in sorted(weights)
-        ]
-        reward = join_all("+", terms)
-        if plan.late_rewards:
-            given = join_all("OR", [f"{value} IS NOT NULL" for value in totals.values()])
-            reward = case((given, reward))
-    columns = {"_defaulted": f"{reward} IS NULL"}
-    columns["reward"] = f"coalesce({reward}, {double(plan.settings.feedback.default_reward)})"
-    # No feedback means no click. Were it null, a metric's mean would be over the rows that paid.
-    late = {name for part in plan.feedback for name in part.fields("metrics")}
-    for name, column in metrics.items():
-        total = totals[column]
-        columns[f"_paid{column}"] = f"coalesce({total}, 0)" if name in late else total
-    return columns
+def _reward(plan: Plan, totals: Mapping[str, str]) -> str:
+    """The reward, or null where nothing gives one."""
+    weights = plan.settings.reward.weights
+    if not weights:
+        return totals["_reward"]
+    metrics = metric_columns(plan)
+    terms = [
+        f"coalesce({totals[metrics.get(name, '_reward')]}, 0) * {double(weights[name])}"
+        for name in sorted(weights)
+    ]
+    weighted = join_all("+", terms)
+    if not plan.late_rewards:
+        return weighted
+    given = join_all("OR", [f"{total} IS NOT NULL" for total in totals.values()])
+    return f"CASE WHEN {given} THEN {weighted} END"

@@ -5,15 +5,40 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from reagent_lite.data.actions import ActionKind
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.settings import Settings
 
 FORMAT = "reagent-lite transitions"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version that can be read. `TableSchema.format_version` is the one to write."""
 FILE_NAME = "_manifest.json"
+
+NOT_KEPT = {
+    "torn_line": "are a torn last line",
+    "outside_ds_range": "are outside the ds range",
+    "held_back": "are too young for feedback.window",
+    "after_the_end": "follow feedback that ended their episode",
+    "repeat": "repeat another row",
+    "retry": "are a client's retries",
+    "final_state": "only carry a final state",
+    "set_aside": "are in episodes that were set aside",
+}
+"""Why rows are not transitions: the keys of `Counts.not_kept`, and their words in messages."""
+ENDINGS = {
+    "one_step": "terminal by one_step",
+    "said_terminal": "terminal as logged",
+    "max_steps": "truncated at episodes.max_steps",
+    "past_ds_range": "truncated by the ds range",
+    "past_window": "truncated by feedback.window",
+    "idle_timeout": "terminal by episodes.idle_timeout",
+    "said_not_terminal": "truncated as logged",
+    "not_idle": "truncated, since they were active within episodes.idle_timeout of the logs' end",
+    "assumed": "assumed to be {end}, since the logs do not say (episodes.end)",
+}
+"""The same for `Counts.endings`."""
 
 FeatureType = Literal["number", "boolean", "text"]
 
@@ -27,6 +52,13 @@ class TableSchema(BaseModel):
     metrics: list[str] = []
     weighted: bool = False
     """Whether the column `sample_weight` holds the weights that `columns.weight` named."""
+    decimal_comma: list[str] = []
+    """The features whose text had a decimal comma, so that requests are read in the same way."""
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version that holds this table. Version 1 has no weights, and needs a state."""
+        return 2 if self.weighted or not self.state_features else 1
 
 
 class Counts(BaseModel):
@@ -55,7 +87,7 @@ class Manifest(BaseModel):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     table: TableSchema = Field(alias="schema")
     counts: Counts
     warnings: list[str] = []
@@ -94,5 +126,7 @@ def read_manifest(folder: Path) -> Manifest:
         if stored["format_version"] > FORMAT_VERSION:
             raise newer_format(path, stored["format_version"], FORMAT_VERSION)
         return Manifest.model_validate(stored)
-    except (OSError, json.JSONDecodeError, ValidationError, KeyError, TypeError) as error:
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Run `reagent-lite timeline` again.") from error

@@ -1,87 +1,76 @@
 """What the job found: the manifest, its warnings, and the lines that the user sees."""
 
 import hashlib
+import logging
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from reagent_lite import console
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine
+from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.limits import MAX_ACTIONS
-from reagent_lite.timeline.manifest import Counts, Manifest, TableSchema, timeline_settings
+from reagent_lite.timeline.manifest import (
+    ENDINGS,
+    NOT_KEPT,
+    Counts,
+    Manifest,
+    TableSchema,
+    timeline_settings,
+)
+from reagent_lite.timeline.outliers import Decade, outlier_warning
 from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.problems import similar_actions
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MAX_SUMMARY_ROWS = 30 * MAX_ACTIONS
+_MAX_GROUPS = 3 * MAX_ACTIONS
 _CONTINUOUS = "If the action is an amount, give it as a list: columns.action=[NAME]."
-_WORDS = {
-    "final_state": "only carry a final state",
-    "repeat": "repeat another exactly",
-    "retry": "are a client's retries",
-    "outside_ds_range": "are outside the ds range",
-    "held_back": "are too young for feedback.window",
-    "after_the_end": "follow feedback that ended their episode",
-    "torn_line": "are a torn last line",
-    "set_aside": "are in episodes that were set aside",
-    "said_terminal": "terminal as logged",
-    "one_step": "terminal by one_step",
-    "max_steps": "truncated at episodes.max_steps",
-    "past_ds_range": "truncated by the ds range",
-    "past_window": "truncated by feedback.window",
-    "idle_timeout": "terminal by episodes.idle_timeout",
-    "said_not_terminal": "truncated as logged",
-    "assumed": "assumed to be {end}, since the logs do not say (episodes.end)",
-}
 
-
-def group_of(tallies: Mapping[str, Any], prefix: str) -> dict[str, int]:
-    """The counts named prefix.something that are not 0."""
-    names = (name for name in tallies if name.startswith(f"{prefix}.") and tallies[name])
-    return {name.partition(".")[2]: int(tallies[name]) for name in names}
+_log = logging.getLogger(__name__)
 
 
 def summarize(
-    engine: Engine, plan: Plan, clock: Clock, tallies: Mapping[str, Any], files: list[str]
+    engine: Engine,
+    plan: Plan,
+    positions: Positions,
+    clock: Clock,
+    tallies: Mapping[str, Any],
+    files: list[str],
 ) -> Manifest:
-    counts = Counts(
-        rows_read=tallies["rows_read"],
-        transitions=tallies["transitions"],
-        episodes=tallies["terminal"] + tallies["truncated"],
-        terminal=tallies["terminal"],
-        truncated=tallies["truncated"],
-        not_kept=group_of(tallies, "not_kept"),
-        endings=group_of(tallies, "endings"),
-        began_earlier=tallies["began_earlier"],
-        feedback=group_of(tallies, "feedback"),
-        without_feedback=tallies["defaulted"],
-    )
-    if tallies["bad"]:
-        query = "SELECT reason, count(*) FROM written WHERE written.column IS NOT NULL GROUP BY 1"
-        failed = engine.query_output([SET_ASIDE_FILE], query)
-        counts.set_aside = dict(sorted(failed))
     if not math.isfinite(tallies["reward_min"] - tallies["reward_max"]):
         raise InputError("The rewards overflow when they are added up. Scale them down.")
-    if plan.feedback:
-        _check_decision_ids(engine, files)
-    actions, lengths = _actions_and_lengths(engine, plan, files)
+    shared_id = _check_decision_ids(engine, plan)
+    counts = _counts(engine, tallies)
+    actions, lengths, decades = _distributions(engine, plan)
     table = TableSchema(
         action_kind=plan.action_kind,
         state_features=plan.state,
         action_features=plan.action_features,
         actions=actions,
         metrics=plan.metrics,
+        weighted=plan.has("weight"),
+        decimal_comma=plan.decimal_comma,
     )
-    schema = table.model_dump_json(exclude=None if table.weighted else {"weighted"})
+    outlier = outlier_warning(engine, plan, positions, decades, counts.transitions)
+    warnings = [
+        *plan.warnings,
+        *similar_actions(actions),
+        *_episode_warnings(plan, counts, lengths),
+        *_row_warnings(plan, table, counts, tallies),
+        *filter(None, [shared_id, outlier]),
+    ]
+    # Runs store the fingerprint, so a key that the schema gained counts only where it is used.
+    unused = {"decimal_comma"} if table.weighted else {"decimal_comma", "weighted"}
+    schema = table.model_dump_json(exclude=unused)
     content = f"{schema}{counts.transitions},{int(tallies['content'])}"
     as_of = clock.as_of if plan.settings.feedback.window or plan.settings.feedback.as_of else None
     return Manifest(
+        format_version=table.format_version,
         table=table,
         counts=counts,
-        warnings=[*plan.warnings, *_warnings(plan, table, counts, tallies, lengths)],
+        warnings=warnings,
         fingerprint=hashlib.sha256(content.encode()).hexdigest()[:16],
         time_kind="seconds" if plan.timed or clock.by_timestamp else "steps",
         reward_min=tallies["reward_min"],
@@ -92,55 +81,95 @@ def summarize(
     )
 
 
-def _check_decision_ids(engine: Engine, files: Sequence[str]) -> None:
-    query = (
-        "SELECT decision_id, min(mdp_id), max(mdp_id) FROM written WHERE decision_id IS NOT NULL "
-        "GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1"
+def counts_under(tallies: Mapping[str, Any], prefix: str) -> dict[str, int]:
+    """The tallies named `prefix.NAME` that are not 0, by NAME."""
+    names = (name for name in tallies if name.startswith(f"{prefix}.") and tallies[name])
+    return {name.partition(".")[2]: int(tallies[name]) for name in names}
+
+
+def _counts(engine: Engine, tallies: Mapping[str, Any]) -> Counts:
+    feedback = counts_under(tallies, "feedback")
+    accounted_for = sum(rows for fate, rows in feedback.items() if fate != "rows_read")
+    if feedback.get("rows_read", 0) > accounted_for:
+        feedback["without_decision"] = feedback["rows_read"] - accounted_for
+    failed = []
+    if tallies["bad"]:
+        failed = engine.query(
+            "SELECT reason, count(*) FROM set_aside WHERE set_aside.column IS NOT NULL GROUP BY 1"
+        )
+    return Counts(
+        rows_read=tallies["rows_read"],
+        transitions=tallies["transitions"],
+        episodes=tallies["terminal"] + tallies["truncated"],
+        terminal=tallies["terminal"],
+        truncated=tallies["truncated"],
+        not_kept=counts_under(tallies, "not_kept"),
+        endings=counts_under(tallies, "endings"),
+        set_aside=dict(sorted(failed)),
+        began_earlier=tallies["began_earlier"],
+        feedback=feedback,
+        without_feedback=tallies["defaulted"],
     )
-    for decision, first, last in engine.query_output(files, query):
-        where = (
-            f"the episode {first!r}" if first == last else f"the episodes {first!r} and {last!r}"
-        )
-        raise InputError(
-            f"Different decisions in {where} have the decision_id {decision!r}, so its feedback "
-            "would count more than once. Give each decision an id of its own."
-        )
 
 
-def _actions_and_lengths(
-    engine: Engine, plan: Plan, files: Sequence[str]
-) -> tuple[list[str], dict[int, int]]:
-    """The names of the actions, and how many episodes there are of each length."""
-    sql, discrete = engine.sql, plan.action_kind == "discrete"
-    length = "CASE WHEN terminal OR truncated THEN sequence_number_ordinal END"
-    name = "action" if discrete else "CAST(NULL AS STRING)"
-    query = f"SELECT {name}, {length}, count(*) FROM written GROUP BY 1, 2"
+def _check_decision_ids(engine: Engine, plan: Plan) -> str | None:
+    """Refuse different steps that share an id where it does harm, and otherwise give a warning."""
+    if not plan.has("decision_id") or (plan.settings.one_step and not plan.has_feedback):
+        return None
+    shared = engine.query("""
+        SELECT decision_id, min(mdp_id), max(mdp_id) FROM transitions
+        WHERE decision_id IS NOT NULL
+        GROUP BY decision_id HAVING count(*) > 1
+        ORDER BY decision_id LIMIT 1""")
+    if not shared:
+        return None
+    [(decision, first, last)] = shared
+    where = f"the episode {first!r}" if first == last else f"the episodes {first!r} and {last!r}"
+    cause = f"Different steps in {where} have the decision_id {decision!r}"
+    mend = "Remove any copy, and give each decision an id of its own."
+    if plan.has_feedback:
+        raise InputError(f"{cause}, so its feedback would count more than once. {mend}")
+    if plan.settings.episodes.from_flags:  # a copy of an episode would get an id of its own
+        raise InputError(f"{cause}, so that decision would count more than once. {mend}")
+    return f"{cause}. If they are one decision, it counts more than once. {mend}"
+
+
+def _distributions(engine: Engine, plan: Plan) -> tuple[list[str], dict[int, int], list[Decade]]:
+    """The names of the actions, the number of episodes of each length, and the rewards' sizes."""
+    discrete = plan.action_kind == "discrete"
+    groups = engine.query(f"""
+        SELECT name, steps, decade,
+            count(*), min(abs(reward)), max(abs(reward)), min(reward), max(reward)
+        FROM (
+            SELECT reward,
+                {"action" if discrete else "CAST(NULL AS STRING)"} AS name,
+                CASE WHEN terminal OR truncated THEN sequence_number_ordinal END AS steps,
+                CASE WHEN reward <> 0 THEN floor(log10(abs(reward))) END AS decade
+            FROM transitions
+        )
+        GROUP BY GROUPING SETS ((name), (steps), (decade))
+        LIMIT {_MAX_GROUPS}""")
+    actions = {name for name, *_ in groups if name is not None}
     if discrete and plan.has("possible_actions"):
-        after = "CASE WHEN terminal OR truncated THEN possible_next_actions END"
-        lists = f"SELECT DISTINCT possible_actions AS here, {after} AS there FROM written"
-        both = f"SELECT {sql.explode(sql.array(['here', 'there']))} AS offers FROM ({lists})"
-        offered = f"SELECT {sql.explode('offers')} AS name FROM ({both})"
-        query += f" UNION ALL SELECT DISTINCT name, NULL, 0 FROM ({offered})"
-    rows = engine.query_output(files, f"{query} LIMIT {_MAX_SUMMARY_ROWS}")
-    actions = sorted({name for name, _, _ in rows if name is not None})
-    if len(actions) > MAX_ACTIONS or len(rows) == _MAX_SUMMARY_ROWS:
+        # Most rows list the same actions, so whole lists are compared before any is taken apart.
+        possible = engine.query(f"""
+            SELECT DISTINCT name FROM (
+                SELECT {engine.sql.explode("names")} AS name FROM (
+                    SELECT possible_actions AS names FROM transitions
+                    UNION SELECT possible_next_actions FROM transitions WHERE terminal OR truncated
+                )
+            )
+            LIMIT {_MAX_GROUPS}""")
+        actions.update(name for (name,) in possible)
+    if len(actions) > MAX_ACTIONS:
         raise InputError(f"There are more than the limit of {MAX_ACTIONS:,} actions. {_CONTINUOUS}")
-    lengths: Counter[int] = Counter()
-    for _, steps, count in rows:
-        if steps is not None:
-            lengths[steps] += count
-    return actions, lengths
+    lengths = {steps: count for _, steps, _, count, *_ in groups if steps is not None}
+    decades = [Decade(*rewards) for _, _, decade, *rewards in groups if decade is not None]
+    return sorted(actions), lengths, decades
 
 
-def _warnings(
-    plan: Plan,
-    table: TableSchema,
-    counts: Counts,
-    tallies: Mapping[str, Any],
-    lengths: Mapping[int, int],
-) -> Iterator[str]:
-    rules, total = plan.settings.episodes, counts.transitions
-    longest = max(lengths)
+def _episode_warnings(plan: Plan, counts: Counts, lengths: Mapping[int, int]) -> Iterator[str]:
+    rules, longest = plan.settings.episodes, max(lengths)
     many = lengths[longest] >= max(2, counts.episodes / 20) and longest > 1
     if many and counts.endings.get("assumed") and rules.end == "terminal" and not rules.max_steps:
         yield (
@@ -156,12 +185,18 @@ def _warnings(
             f"{counts.not_kept['set_aside']:,} rows were set aside in {SET_ASIDE_FILE}, as whole "
             f"episodes, for these rows: {reasons}."
         )
+
+
+def _row_warnings(
+    plan: Plan, table: TableSchema, counts: Counts, tallies: Mapping[str, Any]
+) -> Iterator[str]:
+    total = counts.transitions
     if tallies["certain"] == total and (len(table.actions) > 1 or table.action_features):
         yield (
-            "Every action_probability is 1. Unless the logging policy never explored, that is a "
-            "placeholder and no propensity."
+            "Every action_probability is 1. Unless the behavior policy never explored, that is a "
+            "placeholder and not a propensity."
         )
-    fractions = [name for name in table.actions if "." in name and _is_number(name)]
+    fractions = [name for name in table.actions if re.fullmatch(r"-?\d*\.\d+([eE].?\d+)?", name)]
     if len(fractions) > max(20, len(table.actions) / 2):
         yield f"Each of {len(table.actions):,} numbers is an action of its own. {_CONTINUOUS}"
     if plan.late_rewards and counts.without_feedback == total:
@@ -171,55 +206,50 @@ def _warnings(
             f"{counts.not_kept['retry']:,} decisions share an mdp_id and a sequence_number with "
             "another, and were dropped as retries. Check that sequence_number tells steps apart."
         )
-    partly = tallies["no_probability"] if tallies["no_probability"] < total else 0
+    if 0 < tallies["no_probability"] < total:
+        yield (
+            f"{tallies['no_probability']:,} transitions have no action_probability, though others "
+            "have one."
+        )
+    if tallies["no_state"] and plan.state:
+        yield f"{tallies['no_state']:,} transitions have no state feature at all."
     for number, text in (
-        (partly, "transitions have no action_probability, though others have one"),
-        (tallies["no_state"], "transitions have no state feature at all"),
-        (tallies["backwards"], "transitions have a negative time_diff: timestamp runs backwards"),
-        (tallies["replaced"], "decisions had a reward of their own, which feedback replaced"),
-        (tallies["final_reward"], "last rows have a reward but no action; it is not counted"),
+        (tallies["backwards"], "transitions have a negative time_diff: timestamp runs backwards."),
+        (tallies["replaced"], "decisions had a reward of their own, which feedback replaced."),
+        (tallies["clipped"], "rewards were clipped to reward.low or reward.high."),
+        (tallies["final_reward"], "last rows have a reward but no action; it is not counted."),
         (
-            tallies.get("other_next_state"),
+            tallies["other_next_state"],
             "rows have next_state_features that differ from the next row's state, which is what "
             "is used. Are rows missing from their episodes?",
         ),
-        (counts.not_kept.get("after_the_end"), f"decisions {_WORDS['after_the_end']}"),
-        (counts.feedback.get("without_decision"), "rows of feedback match no decision_id"),
-        (
-            counts.feedback.get("unreadable"),
-            "rows of feedback are unreadable or have no decision_id",
-        ),
+        (counts.not_kept.get("after_the_end"), f"decisions {NOT_KEPT['after_the_end']}."),
+        (counts.feedback.get("without_decision"), "rows of feedback match no decision_id."),
+        (counts.feedback.get("unreadable"), "rows of feedback have no readable decision_id."),
     ):
         if number:
-            yield f"{number:,} {text}{'' if text.endswith('?') else '.'}"
+            yield f"{number:,} {text}"
 
 
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+def why_not_kept(not_kept: Mapping[str, int]) -> str:
+    return "; ".join(f"{rows:,} {NOT_KEPT[reason]}" for reason, rows in not_kept.items())
 
 
-def reasons(numbers: Mapping[str, int], end: str = "") -> str:
-    return "; ".join(f"{n:,} {_WORDS[name].format(end=end)}" for name, n in numbers.items())
-
-
-def show(manifest: Manifest) -> None:
+def log(manifest: Manifest) -> None:
     counts = manifest.counts
-    console.note(
+    _log.info(
         f"Read {counts.rows_read:,} rows: {counts.transitions:,} transitions in "
         f"{counts.episodes:,} episodes ({counts.terminal:,} terminal, "
         f"{counts.truncated:,} truncated)."
     )
-    console.note(f"Episodes: {reasons(counts.endings, manifest.settings['episodes.end'])}.")
+    endings = "; ".join(f"{count:,} {ENDINGS[name]}" for name, count in counts.endings.items())
+    _log.info(f"Episodes: {endings.format(end=manifest.settings['episodes.end'])}.")
     if counts.began_earlier:
-        console.note(f"{counts.began_earlier:,} episodes began before the rows that were kept.")
+        _log.info(f"{counts.began_earlier:,} episodes began before the rows that were kept.")
     if counts.not_kept:
-        console.note(f"Rows that are no transition: {reasons(counts.not_kept)}.")
+        _log.info(f"Rows that are no transition: {why_not_kept(counts.not_kept)}.")
     if counts.feedback:
         fates = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in counts.feedback.items())
-        console.note(f"Feedback: {fates}. {counts.without_feedback:,} decisions have none.")
+        _log.info(f"Feedback: {fates}. {counts.without_feedback:,} decisions have none.")
     for warning in manifest.warnings:
-        console.warn(warning)
+        _log.warning(warning)

@@ -1,16 +1,17 @@
 """Opening `DATA`, which is either a folder of transitions or raw logs."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from reagent_lite.errors import InputError
+from reagent_lite.output import scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
-from reagent_lite.timeline.build import LogSource, build_timeline
+from reagent_lite.timeline.job import build_timeline
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest, timeline_settings
+from reagent_lite.timeline.sources import LogSource
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ def open_transitions(data: LogSource, settings: SettingsLike = None) -> Iterator
         _check(transitions, settings)
         yield transitions
         return
-    with tempfile.TemporaryDirectory(prefix="reagent-lite-") as scratch:
-        folder = Path(scratch) / "transitions"
+    with scratch_folder() as scratch:
+        folder = scratch / "transitions"
         yield Transitions(folder, build_timeline(data, folder, settings=settings))
 
 

@@ -68,9 +68,9 @@ def test_transitions_are_opened_as_they_are(logs, tmp_path):
         open_transitions([tmp_path / "out", logs]).__enter__()
     write(
         tmp_path / "out" / "_manifest.json",
-        built.model_copy(update={"format_version": 2}).model_dump_json(),
+        built.model_copy(update={"format_version": 3}).model_dump_json(),
     )
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 3"):
         open_transitions(tmp_path / "out").__enter__()
 
 

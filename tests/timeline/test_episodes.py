@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reagent_lite.timeline import build_timeline, open_transitions
-from reagent_lite.timeline.local import engine, read
+from reagent_lite.timeline import build_timeline, open_transitions, reading
+from reagent_lite.timeline.local import buckets
 from tests.timeline import logs
 from tests.timeline.logs import column, endings, episode, row, write
 
@@ -60,9 +60,9 @@ def test_the_first_rule_that_applies_decides(build):
         "time-out": "truncated",
         "idle": "terminal",
         "still going": "truncated",
-        "unsaid": "terminal",
+        "unsaid": "truncated",
     }
-    rules = ["said_terminal", "max_steps", "idle_timeout", "said_not_terminal", "assumed"]
+    rules = ["said_terminal", "max_steps", "idle_timeout", "said_not_terminal", "not_idle"]
     assert manifest.counts.endings == dict.fromkeys(rules, 1)
 
 
@@ -171,8 +171,8 @@ def test_the_fingerprint_follows_content_and_not_order(build):
 
 
 def test_episodes_stay_whole_across_chunks_and_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "BUCKET_BYTES", 30_000)
-    monkeypatch.setattr(read, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 30_000)
+    monkeypatch.setattr(reading, "BATCH_BYTES", 20_000)
     rows = [
         row(f"e{name}", step, state_features={"x": step, f"rare{name % 7}": name})
         for name in range(150)

@@ -23,35 +23,6 @@ WORKFLOW = Path(__file__).resolve().parents[2] / "workflows" / "timeline.py"
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas")
 
 
-@pytest.fixture(scope="module")
-def pyspark():
-    if os.environ.get("CI"):
-        import pyspark
-
-        return pyspark
-    if not shutil.which("java"):
-        pytest.skip("Spark needs Java 17 or newer, and there is no `java` on PATH")
-    return pytest.importorskip("pyspark")
-
-
-@pytest.fixture(scope="module")
-def spark(pyspark):
-    from pyspark.sql import SparkSession
-
-    options = {
-        "spark.ui.enabled": "false",
-        "spark.ui.showConsoleProgress": "false",
-        "spark.sql.shuffle.partitions": "2",
-        "spark.sql.files.maxPartitionBytes": "3000",  # several blocks even in a small file
-        "spark.sql.files.openCostInBytes": "1",
-        "spark.sql.session.timeZone": "America/New_York",
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-    }
-    session = SparkSession.builder.master("local[2]").config(map=options).getOrCreate()
-    yield session
-    session.stop()
-
-
 def assert_same(local, other):
     assert read(other) == read(local)
     manifests = [(folder / "_manifest.json").read_text() for folder in (local, other)]

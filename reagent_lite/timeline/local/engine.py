@@ -1,46 +1,35 @@
-"""The local engine.
+"""The local engine: DuckDB runs the transform on one bucket of episodes at a time.
 
-Each file is read once, and staged on disk in chunks that are sorted by a hash of the episode.
-Ranges of that hash then go through the job one at a time, so memory does not grow with the logs.
+So memory does not grow with the logs, and one episode must fit in it.
 """
 
 import itertools
-import os
 import shutil
-from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import duckdb
-import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from reagent_lite.errors import InputError
 from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
-from reagent_lite.timeline.cells import Cells
-from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Program, Row
-from reagent_lite.timeline.files import LogFile, find_local, is_uri, local_file
-from reagent_lite.timeline.local import read
-from reagent_lite.timeline.local.bucket import merge, run_bucket
-from reagent_lite.timeline.local.spill import SLOTS, Chunk, Spilled
+from reagent_lite.timeline import decisions
+from reagent_lite.timeline.arrays import named
+from reagent_lite.timeline.dialect import Dialect
+from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Positions, Row, Transform
+from reagent_lite.timeline.episodes import NEXT
+from reagent_lite.timeline.files import LogFile, find_local, is_uri
+from reagent_lite.timeline.ingest import in_parallel, ingest
+from reagent_lite.timeline.local import buckets
+from reagent_lite.timeline.local.database import connect, thread_count
 from reagent_lite.timeline.manifest import is_transitions
-from reagent_lite.timeline.sources import Source
-from reagent_lite.timeline.sql import Dialect
-from reagent_lite.timeline.staging import Column, Key, Part
-from reagent_lite.timeline.tables import write_parquet
-
-BUCKET_BYTES = 48 * 2**20
-_GB_A_THREAD = 0.75
-
-T = TypeVar("T")
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.sources import Inputs
 
 
 class LocalEngine:
@@ -48,170 +37,149 @@ class LocalEngine:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._threads = max(1, min(cores or 1, int(settings.memory_gb / _GB_A_THREAD)))
-        self._spilled: dict[str, Spilled] = {}
+        self._threads = thread_count(settings)
+        self._files: dict[str, pyarrow.dataset.Dataset] = {}
 
     @contextmanager
     def writing(self, output: str) -> Iterator[None]:
-        _refuse_uri(output)
+        if is_uri(output) and not Path(output).exists():
+            raise InputError(f"{output} is a URI. Give a local path, or use --engine spark.")
         with atomic_folder(output, is_transitions) as self._folder:
             self._scratch = self._folder / "_scratch"
             self._scratch.mkdir()
-            config: dict[str, Any] = {
-                "temp_directory": str(self._scratch / "duckdb"),
-                "memory_limit": f"{self._settings.memory_gb * 400:.0f}MB",
-                "threads": self._threads,
-                "autoinstall_known_extensions": False,
-            }
-            with duckdb.connect(config=config) as self._db:
-                self._db.execute("SET GLOBAL TimeZone = 'UTC'")
+            with connect(self._settings, self._scratch) as self._db:
                 yield
             shutil.rmtree(self._scratch)
 
     def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | None:
-        _refuse_uri(pattern)
         return find_local(pattern, skipped)
-
-    def hold(self, table: pa.Table) -> LogFile:
-        path = self._scratch / f"table-{len(list(self._scratch.iterdir()))}.parquet"
-        write_parquet([table], path)
-        return local_file(path)
 
     def write_text(self, name: str, text: str) -> None:
         (self._folder / name).write_text(text, encoding="utf-8")
 
-    def stage(self, sources: Sequence[Source]) -> tuple[list[Part], list[int]]:
-        stagers = [read.Stager(source, self._settings) for source in sources]
-        jobs = (
-            partial(self._spill, index, stager, task)
-            for index, stager in enumerate(stagers)
-            for task in read.tasks(stager.source)
-        )
-        chunks: list[list[Chunk]] = [[] for _ in sources]
-        rows: Counter[int] = Counter()
-        for index, found in self._in_parallel(jobs):
-            chunks[index] += found
-            for chunk in found:
-                rows.update(chunk.rows_by_file)
-        members = sorted(pair for source in sources for pair in source.members.items())
-        sizes = [rows[number] for number, _ in members]
-        labels = pa.array([os.fsencode(m.file.label).decode(errors="replace") for _, m in members])
-        starts = np.cumsum([0, *sizes])
-        parts = []
-        for index, stager in enumerate(stagers):
-            if chunks[index]:
-                spilled = self._spilled[f"source{index}"] = Spilled(chunks[index], labels, starts)
-                parts.append(
-                    Part(stager.source, f"source{index}", sorted(stager.names), spilled.columns())
-                )
-        return parts, sizes
-
-    def _spill(
-        self, index: int, stager: read.Stager, task: Callable[[], Iterable[read.Piece]]
-    ) -> tuple[int, list[Chunk]]:
+    def query(self, sql: str) -> list[Row]:
         with self._db.cursor() as db:
-            tables = stager.chunks(task(), db)
-            return index, [
-                Chunk.write(table, self._slots(table, stager.source, db), self._scratch)
-                for table in tables
-            ]
-
-    def _slots(
-        self, table: pa.Table, source: Source, db: duckdb.DuckDBPyConnection
-    ) -> NDArray[np.uint16]:
-        """Rows that can end up in one episode get one slot."""
-        role = (
-            "decision_id" if self._settings.one_step and not source.first.file.service else "mdp_id"
-        )
-        keys = {"row": table["_row"]}
-        episode = "NULL"
-        for name in (name for name in table.schema.names if not name.startswith("_")):
-            key, strings = read.parse_name(name)
-            if key == Key(role, "cell"):
-                keys["id"] = table[name]
-                arrow = table[name].type
-                episode = Cells(self.sql).identifier(Column("id", arrow, strings).cell("id", arrow))
-        slot = f"hash(coalesce({episode}, chunk.row::STRING)) % {SLOTS}"
-        sql = f"SELECT CAST({slot} AS USMALLINT) FROM chunk"
-        return np.asarray(read.query(db, pa.table(keys), sql).column(0).to_numpy())
-
-    def query(self, part: Part, sql: str) -> list[Row]:
-        with self._db.cursor() as db:
-            db.register(part.view, self._spilled[part.view].stream())
+            for name, files in self._files.items():
+                db.register(name, files)
             return db.sql(sql).fetchall()
 
-    def run(self, program: Program) -> tuple[dict[str, Any], list[str]]:
-        for index, (part, sql) in enumerate(program.feedback):
+    def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
+        typed = ingest(inputs, self._settings, self._db, self._scratch, self._threads)
+        self._plan, self._positions = typed.plan, Positions(inputs.members, list(typed.starts))
+        jobs = (partial(self._spill, *numbered) for numbered in enumerate(typed.decisions()))
+        self._chunks = list(in_parallel(jobs, self._threads))
+        schema = self._chunks[0].read(range(0)).schema
+        narrow = pa.schema(field for field in schema if buckets.is_narrow(field.name))
+        paths = [chunk.path for chunk in self._chunks]
+        self._files["decisions"] = pyarrow.dataset.dataset(paths, narrow, format="ipc")
+        if self._plan.has_feedback:
+            query = decisions.select_feedback(self._plan, self.sql, "typed")
+            batches = itertools.chain.from_iterable(
+                table.to_batches() for table in in_parallel(typed.feedback(), self._threads)
+            )
             with self._db.cursor() as db:
-                db.register(part.view, self._spilled[part.view].stream())
-                db.execute(
-                    f"{'INSERT INTO feedback' if index else 'CREATE TABLE feedback AS'} {sql}"
-                )
-        jobs = (
-            partial(self._bucket, program, *bucket) for bucket in enumerate(self._buckets(program))
-        )
-        tallies, files = [], []
+                db.register("typed", self._plan.feedback_schema.empty_table())
+                db.execute(f"CREATE TABLE feedback AS {query}")
+                for batch in batches:
+                    db.register("typed", pa.table(batch))
+                    db.execute(f"INSERT INTO feedback {query}")
+        return self._plan, self._positions
+
+    def _spill(self, number: int, read_typed: Callable[[], pa.Table]) -> buckets.Chunk:
+        typed = decisions.with_summaries(read_typed(), self._plan, self._positions)
+        columns = decisions.decision_columns(self._plan, self.sql)
+        columns["_slot"] = f"CAST(hash({columns['_episode']}) % {buckets.SLOTS} AS USMALLINT)"
+        names = set(typed.column_names)
+        computed = {name: sql for name, sql in columns.items() if sql not in names}
+        with self._db.cursor() as db:
+            db.register("typed", pa.table({name: _unnamed(typed[name]) for name in names}))
+            query = decisions.select_checked(self._plan, self.sql, computed, "typed")
+            found = db.sql(query).to_arrow_table()
+        table = {
+            name: found[name] if name in computed else typed[sql] for name, sql in columns.items()
+        }
+        if self._plan.action_features:
+            for name in table.keys() & NEXT["possible_next_actions"]:
+                table[name] = named(table[name], list(self._plan.action_features))
+        return buckets.Chunk.write(pa.table(table), self._scratch / f"decisions-{number}.arrow")
+
+    def run(self, transform: Transform) -> tuple[dict[str, Any], list[str]]:
+        ranges = buckets.split(self._chunks)
+        if self._plan.has_feedback:
+            self._route_feedback(ranges)
+        jobs = (partial(self._run_bucket, transform, *numbered) for numbered in enumerate(ranges))
+        tallies, paths, writer = [], [], None
         with ExitStack() as stack:
-            writer = None
-            for found, name, set_aside in self._in_parallel(jobs):
+            for found, path, set_aside in in_parallel(jobs, self._threads):
                 tallies.append(found)
-                files += [name] if name else []
+                if path:
+                    paths.append(path)
                 if set_aside is not None:
-                    path = self._folder / SET_ASIDE_FILE
-                    writer = writer or stack.enter_context(pq.ParquetWriter(path, set_aside.schema))
+                    file, schema = self._folder / SET_ASIDE_FILE, set_aside.schema
+                    writer = writer or stack.enter_context(pq.ParquetWriter(file, schema))
                     writer.write_table(set_aside)
-        wanted = {name: sql for step in program.steps for name, sql in step.tallies.items()}
-        return merge(wanted, tallies), files
+        if paths:
+            self._files["transitions"] = _scalar_columns(paths)
+        if writer:
+            self._files["set_aside"] = _scalar_columns([self._folder / SET_ASIDE_FILE])
+        return buckets.merge(transform.tallies, tallies), [path.name for path in paths]
 
-    def _buckets(self, program: Program) -> list[range]:
-        """Ranges of slots of about one size."""
-        sizes = [self._spilled[part.view].bytes_by_slot() for part, _ in program.decisions]
-        filled = np.cumsum(sum(sizes, np.zeros(SLOTS)))
-        count = int(filled[-1] // BUCKET_BYTES) + 1
-        cuts = np.searchsorted(filled, filled[-1] * np.arange(1, count) / count)
-        return [range(*pair) for pair in itertools.pairwise(sorted({0, *cuts.tolist(), SLOTS}))]
-
-    def _bucket(
-        self, program: Program, number: int, slots: range
-    ) -> tuple[dict[str, Any], str | None, pa.Table | None]:
+    def _route_feedback(self, ranges: Sequence[range]) -> None:
+        """Sort the feedback by its decision's bucket, so that each bucket reads only its own."""
         with self._db.cursor() as db:
-            for part, _ in program.decisions:
-                db.register(part.view, self._spilled[part.view].read(slots).combine_chunks())
-            union = " UNION ALL ".join(f"({sql})" for _, sql in program.decisions)
-            rows = db.sql(union).to_arrow_table().combine_chunks()
-            for part, _ in program.decisions:
-                db.unregister(part.view)
-            tallies, transitions, set_aside = run_bucket(db, program, rows)
-        if not transitions.num_rows:
-            return tallies, None, set_aside
-        name = f"part-{number:05}.parquet"
-        _write_transitions(transitions, self._folder / name)
-        return tallies, name, set_aside
+            db.register("decisions", self._files["decisions"])
+            db.register("slots", pa.table({
+                "_slot": [slot for slots in ranges for slot in slots],
+                "_bucket": [number for number, slots in enumerate(ranges) for _ in slots],
+            }))  # fmt: skip
+            db.execute("""
+                CREATE TABLE routed AS
+                SELECT * FROM feedback
+                JOIN (SELECT DISTINCT decision_id, _bucket FROM decisions JOIN slots USING (_slot))
+                    USING (decision_id)
+                ORDER BY _bucket""")
 
-    def query_output(self, files: Sequence[str], sql: str) -> list[Row]:
+    def _run_bucket(
+        self, transform: Transform, number: int, slots: range
+    ) -> tuple[dict[str, Any], Path | None, pa.Table | None]:
+        """The bucket's tallies, its file of transitions, and the rows that it sets aside."""
+        rows = pa.concat_tables(chunk.read(slots) for chunk in self._chunks).combine_chunks()
+        steps = transform.steps
+        if self._plan.has_feedback:
+            steps = f"feedback AS (SELECT * FROM routed WHERE _bucket = {number}), {steps}"
         with self._db.cursor() as db:
-            db.register("written", pyarrow.dataset.dataset([self._folder / name for name in files]))
-            return db.sql(sql).fetchall()
+            db.register("decisions", buckets.narrow(rows))
+            db.register("result", db.sql(f"WITH {steps} SELECT * FROM result").to_arrow_table())
+            [totals] = db.sql(
+                f"SELECT {', '.join(transform.tallies.values())} FROM result"
+            ).fetchall()
+            tallies = dict(zip(transform.tallies, totals, strict=True))
+            path = set_aside = None
+            if tallies["transitions"]:
+                columns = buckets.gather(db, transform.transitions, rows)
+                if self._plan.metrics:
+                    columns["metrics"] = named(columns["metrics"], self._plan.metrics)
+                path = self._folder / f"part-{number:05}.parquet"
+                _write_transitions(pa.table(columns), path)
+            if transform.set_aside and tallies["bad"]:
+                set_aside = pa.table(buckets.gather(db, transform.set_aside, rows))
+        return tallies, path, set_aside
 
-    def _in_parallel(self, jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-        """The results in order, with few jobs waiting, since each may hold a block of text."""
-        with ThreadPoolExecutor(self._threads) as pool:
-            pending: deque[Future[T]] = deque()
-            try:
-                for job in jobs:
-                    pending.append(pool.submit(job))
-                    if len(pending) > self._threads + 1:
-                        yield pending.popleft().result()
-                while pending:
-                    yield pending.popleft().result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+
+def _unnamed(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Structs with the fields f0, f1, ..., since to DuckDB `age` and `Age` are one name."""
+    arrow = column.type.value_type if pa.types.is_list(column.type) else column.type
+    if not pa.types.is_struct(arrow):
+        return column
+    return named(column, [f"f{index}" for index in range(arrow.num_fields)])
 
 
-def _refuse_uri(path: str) -> None:
-    if is_uri(path) and not Path(path).exists():
-        raise InputError(f"{path} is a URI. Give a local path, or use --engine spark.")
+def _scalar_columns(paths: Sequence[Path]) -> pyarrow.dataset.Dataset:
+    """Written files without what is slow to bind: the states, and the user's own columns."""
+    wanted = {"mdp_id", "sequence_number_ordinal", "decision_id", "reward", "terminal", "truncated"}
+    wanted |= {"action", "possible_actions", "possible_next_actions", "reason", "column"}
+    fields = [field for field in pq.read_schema(paths[0]) if field.name in wanted]
+    return pyarrow.dataset.dataset(paths, pa.schema(fields))
 
 
 def _write_transitions(table: pa.Table, path: Path) -> None:
@@ -222,15 +190,14 @@ def _write_transitions(table: pa.Table, path: Path) -> None:
         path,
         row_group_size=ROW_GROUP_ROWS,
         use_dictionary=strings,
-        write_statistics=[
-            name for name in ("mdp_id", "ds", "timestamp") if name in table.schema.names
-        ],
+        write_statistics=["mdp_id", "ds", "timestamp"],
+        write_page_checksum=True,
     )
 
 
 def _leaves(fields: Iterable[pa.Field], prefix: str) -> Iterator[tuple[str, pa.DataType]]:
-    for each in fields:
-        path, arrow = prefix + each.name, each.type
+    for field in fields:
+        path, arrow = prefix + field.name, field.type
         if pa.types.is_list(arrow):
             path, arrow = f"{path}.list.element", arrow.value_type
         if pa.types.is_struct(arrow):

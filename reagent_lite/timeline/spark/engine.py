@@ -1,70 +1,68 @@
-"""The Spark engine: one shuffle by episode, with the counts gathered on the way out."""
+"""The Spark engine: one shuffle by episode, with the tallies gathered on the way out.
 
-import io
-import itertools
-import os
+It is Spark SQL throughout, so executors need no Python. Sources that Spark cannot read as they are
+go through the DuckDB ingest on the driver, and reach the executors as typed Parquet.
+"""
+
+import logging
 import re
 import secrets
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import reduce
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
+import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from py4j.protocol import Py4JJavaError
-from pyspark.errors import AnalysisException, PySparkException
-from pyspark.sql import DataFrame, Observation, SparkSession
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, Observation
 from pyspark.sql.functions import expr
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from reagent_lite.errors import InputError
+from reagent_lite.output import scratch_folder
 from reagent_lite.settings import Settings
+from reagent_lite.timeline import decisions
+from reagent_lite.timeline.dialect import SparkDialect
 from reagent_lite.timeline.engine import (
     ROW_GROUP_ROWS,
     SET_ASIDE_FILE,
     Output,
-    Program,
+    Positions,
     Row,
+    Transform,
     WrongGuess,
 )
-from reagent_lite.timeline.files import LogFile, find_local, is_uri
-from reagent_lite.timeline.problems import SEPARATOR
-from reagent_lite.timeline.sources import Member, Source
-from reagent_lite.timeline.spark.read import Scan
-from reagent_lite.timeline.spark.spread import forget_view
+from reagent_lite.timeline.files import LogFile
+from reagent_lite.timeline.ingest import TypedTable, in_parallel, ingest
+from reagent_lite.timeline.local.database import connect, raise_if_disk_is_full, thread_count
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.sources import Inputs
+from reagent_lite.timeline.spark.convert import NotPlain
+from reagent_lite.timeline.spark.filesystems import Entry
+from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read
+from reagent_lite.timeline.spark.session import open_session
 from reagent_lite.timeline.spark.storage import Storage
-from reagent_lite.timeline.sql import SparkDialect
-from reagent_lite.timeline.staging import Part
-from reagent_lite.timeline.tables import write_parquet
 
-_EMPTY_RULES = (
-    "org.apache.spark.sql.execution.adaptive.AQEPropagateEmptyRelation,"
-    "org.apache.spark.sql.catalyst.optimizer.PropagateEmptyRelation"
-)
-_UNFORESEEN = f"count_if(startswith(_problem, 'unreadable{SEPARATOR}parquet'))"
-# What the SQL relies on, whatever the cluster's defaults are.
-_OPTIONS = {
-    "spark.sql.session.timeZone": "UTC",
-    "spark.sql.ansi.enabled": "true",
-    "spark.sql.caseSensitive": "true",
-    "spark.sql.variable.substitute": "false",
-    "spark.sql.files.ignoreCorruptFiles": "false",
-    "spark.sql.files.ignoreMissingFiles": "false",
-    "spark.sql.files.maxRecordsPerFile": "0",  # it would cut episodes in two
-    "spark.sql.codegen.wholeStage": "true",
-    "spark.sql.codegen.hugeMethodLimit": "8000",  # the JVM never compiles a longer method
-    "spark.sql.legacy.parquet.nanosAsLong": "true",
-    "spark.sql.legacy.allowHashOnMapType": "true",
-    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
-    "spark.sql.optimizer.enableCsvExpressionOptimization": "false",
-    "spark.sql.optimizer.enableJsonExpressionOptimization": "false",
-    "spark.sql.optimizer.excludedRules": _EMPTY_RULES,  # they would prune the tallies away
-    "spark.sql.adaptive.optimizer.excludedRules": _EMPTY_RULES,
+_TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`))*")
+# Dictionaries and statistics of measured numbers cost much time and save little.
+_PARQUET_OPTIONS = {
+    "parquet.block.row.count.limit": str(ROW_GROUP_ROWS),
+    "mapreduce.fileoutputcommitter.marksuccessfuljobs": "false",
+    "parquet.enable.dictionary": "false",
+    "parquet.column.statistics.enabled": "false",
+    "parquet.size.statistics.enabled": "false",
+    **{
+        f"parquet.{option}#{name}": "true"
+        for option in ("enable.dictionary", "column.statistics.enabled")
+        for name in ("mdp_id", "action", "next_action", "ds", "model_version")
+    },
 }
+
+_log = logging.getLogger(__name__)
 
 
 class SparkEngine:
@@ -72,161 +70,206 @@ class SparkEngine:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._persisted: list[DataFrame] = []
-        self._views: list[str] = []
-        self._renamed: dict[str, str] = {}
-        # These settings are checked against the features before a guess could be.
-        self._guessing = not settings.logs.feature_types
+        self._guessing = True
+        self._tables: dict[str, str] = {}
+        """The SELECT of each table that SQL may name."""
+        self._set_aside: str | None = None
 
     @contextmanager
     def writing(self, output: str) -> Iterator[None]:
-        with _session(self._settings) as self._spark, ExitStack() as stack:
-            stack.callback(self._forget)
-            self._storage = Storage(self._spark)
+        with open_session(self._settings) as self._session, ExitStack() as stack:
+            self._spark, self._storage = self._session.spark, Storage(self._session.spark)
             self._folder = stack.enter_context(self._storage.atomic_folder(output))
             self._scratch = f"{self._folder}/_scratch"
-            try:
+            self._storage.files.make_folder(self._scratch)
+            self._on_driver = stack.enter_context(scratch_folder())
+            with _explaining_failed_tasks(output):
                 yield
-            except (PySparkException, Py4JJavaError) as error:
-                unread = re.search(r"FAILED_READ_FILE\S* .*?reading file (\S+?)\.\s", str(error))
-                if not unread:
-                    raise
-                raise InputError(
-                    f"Spark cannot read {unread[1]}. Mend the file, or leave it out."
-                ) from error
-            for name, uri in self._renamed.items():
-                self._storage.rename(uri, f"{self._folder}/{name}")
-            self._storage.delete(self._scratch)
+            if self._set_aside:  # Spark would not have read it back under its final name
+                stored = Entry(self._set_aside, is_file=True)
+                self._storage.files.rename(stored, f"{self._folder}/{SET_ASIDE_FILE}")
+            self._storage.files.delete(self._scratch)
 
-    def _forget(self) -> None:
-        for rows in self._persisted:
-            rows.unpersist()
-        for view in self._views:
-            forget_view(self._spark, view)
-
-    def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | Member | None:
-        found = None if is_uri(pattern) else find_local(pattern, skipped)
-        if found is None and not self._storage.is_local(pattern):
-            found = self._storage.find(pattern, skipped)
-        if found is not None or not re.fullmatch(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`))*", pattern):
+    def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | None:
+        found = self._storage.find(pattern, skipped)
+        if found is not None or not _TABLE_NAME.fullmatch(pattern):
             return found
         try:
-            schema = to_arrow_schema(self._spark.table(pattern).schema)
+            table = self._spark.table(pattern)
+            table.columns  # noqa: B018  (Spark Connect looks a table up only when asked)
         except AnalysisException:
             return None
-        return Member(LogFile(pattern, pattern, io.BytesIO), "catalog", tuple(schema.names), schema)
-
-    def hold(self, table: pa.Table) -> LogFile:
-        return self._storage.as_log_file(self._copy([table]))
-
-    def _copy(self, tables: Iterable[pa.Table]) -> str:
-        uri = f"{self._scratch}/copy-{secrets.token_hex(8)}.parquet"
-        with tempfile.TemporaryDirectory() as folder:
-            write_parquet(tables, Path(folder, "copy"))
-            self._storage.upload(Path(folder, "copy"), uri)
-        return uri
+        # A table need not give the same rows in the same order twice, so it is read only once.
+        parts = self._store(table)
+        if len(parts) == 1:
+            return [self._storage.log_file(parts[0], pattern)]
+        return [
+            self._storage.log_file(uri, f"{pattern}, part {n}") for n, uri in enumerate(parts, 1)
+        ]
 
     def write_text(self, name: str, text: str) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "text").write_text(text, encoding="utf-8")
-            self._storage.upload(Path(folder, "text"), f"{self._folder}/{name}")
+        (self._on_driver / name).write_text(text, encoding="utf-8")
+        self._storage.files.upload(self._on_driver / name, f"{self._folder}/{name}")
 
-    def stage(self, sources: Sequence[Source]) -> tuple[list[Part], list[int]]:
-        if any(source.first.schema is None for source in sources):
-            # Reading text takes more code than one Java method holds. Spark would find that out
-            # by trying, slowly, and print a long error before it went on.
-            self._spark.conf.set("spark.sql.codegen.wholeStage", "false")
-        scans = [Scan(self._spark, source, self._copy, self._persisted) for source in sources]
-        by_file = {number: size for scan in scans for number, size in scan.sizes().items()}
-        sizes = [by_file[number] for number in sorted(by_file)]
-        starts = list(itertools.accumulate(sizes, initial=0))
-        parts = []
-        for scan in scans:
-            if any(scan.sizes().values()):
-                self._views.append(f"reagent_lite_{secrets.token_hex(6)}")
-                parts.append(
-                    scan.stage(self._views[-1], starts, self._settings, guessing=self._guessing)
+    def query(self, sql: str) -> list[Row]:
+        return [tuple(row) for row in self._select(sql).collect()]
+
+    def _select(self, sql: str, *steps: str) -> DataFrame:
+        mentioned = set(re.findall(r"\w+", " ".join([sql, *steps])))
+        tables = [f"{name} AS ({rows})" for name, rows in self._tables.items() if name in mentioned]
+        return self._spark.sql(f"WITH {', '.join([*tables, *steps])} {sql}")
+
+    def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
+        scans = {
+            index: Scan(self._session, source, guessing=self._guessing)
+            for index, source in enumerate(inputs.sources)
+            if all(map(can_read, source.members.values()))
+            and not self._settings.episodes.from_flags
+        }
+        with connect(self._settings, self._on_driver) as db:
+            typed = self._plan(inputs, scans, db)
+            plan = typed.plan
+            sizes = dict(enumerate(typed.sizes))
+            for scan in scans.values():
+                sizes |= scan.sizes
+            positions = Positions(inputs.members, list(accumulate(sizes.values(), initial=0)))
+            frames: dict[bool, list[DataFrame]] = {False: [], True: []}
+            for index, source in enumerate(inputs.sources):
+                if index not in scans:
+                    _log.info(f"The driver reads {source.first.file.label} and any files like it.")
+                elif any(scans[index].sizes.values()):
+                    located = self._settings.logs.bad_episodes == "set_aside"
+                    rows = scans[index].numbered(
+                        positions, with_origin=located and not source.is_feedback
+                    )
+                    frames[source.is_feedback].append(rows)
+            sampled = [number for scan in scans.values() for number in scan.source.members]
+            tables = _own_rows(typed.decisions(), typed, positions, sampled, self._settings)
+            frames[False] += self._upload(
+                decisions.with_summaries(t, plan, positions) for t in tables
+            )
+            if plan.has_feedback:
+                frames[True] += self._upload(
+                    _own_rows(typed.feedback(), typed, positions, sampled, self._settings)
                 )
-        return parts, sizes
+        columns = decisions.decision_columns(plan, self.sql)
+        view = self._session.view(_union(frames[False]))
+        self._tables["decisions"] = decisions.select_checked(plan, self.sql, columns, view)
+        if plan.has_feedback:
+            view = self._session.view(_union(frames[True]))
+            self._tables["feedback"] = decisions.select_feedback(plan, self.sql, view)
+        return plan, positions
 
-    def query(self, part: Part, sql: str) -> list[Row]:
-        return [tuple(row) for row in self._spark.sql(sql).collect()]
+    def _plan(
+        self, inputs: Inputs, scans: dict[int, Scan], db: duckdb.DuckDBPyConnection
+    ) -> TypedTable:
+        """Ingest the samples of `scans` and all other sources. Only scans that fit the plan stay."""
+        while True:
+            sources = [
+                scans[n].sample() if n in scans else each for n, each in enumerate(inputs.sources)
+            ]
+            folder = self._on_driver / secrets.token_hex(4)
+            folder.mkdir()
+            try:
+                sampled = replace(inputs, sources=sources)
+                typed = ingest(sampled, self._settings, db, folder, thread_count(self._settings))
+            except InputError:
+                if not scans:
+                    raise
+                scans.clear()  # a sample may lack what the settings name
+                continue
+            unfit = [
+                index for index, scan in scans.items() if not self._fits(scan, typed.plan, index)
+            ]
+            if not unfit:
+                return typed
+            for index in unfit:
+                if not scans[index].widen_sample():
+                    del scans[index]
 
-    def run(self, program: Program) -> tuple[dict[str, Any], list[str]]:
-        frames = {
-            name: reduce(DataFrame.union, (self._spark.sql(sql) for _, sql in selects))
-            for name, selects in (("decisions", program.decisions), ("feedback", program.feedback))
-            if selects
+    def _fits(self, scan: Scan, plan: Plan, index: int) -> bool:
+        try:
+            return scan.convert(
+                plan, index, lambda rows: self._session.files("parquet", self._store(rows))
+            )
+        except NotPlain:
+            return False
+
+    def _store(self, rows: DataFrame) -> list[str]:
+        """Write rows among the scratch files. Gives the URIs."""
+        folder = f"{self._scratch}/{secrets.token_hex(8)}"
+        rows.write.options(**_PARQUET_OPTIONS).parquet(folder)
+        return self._storage.parts(folder)
+
+    def _upload(self, tables: Iterable[pa.Table]) -> list[DataFrame]:
+        """The tables as one DataFrame, or as none if there are none."""
+        uris = []
+        for table in tables:
+            file = self._on_driver / f"{secrets.token_hex(8)}.parquet"
+            typed = [field.name for field in table.schema if not pa.types.is_null(field.type)]
+            pq.write_table(table.select(typed), file)
+            uris.append(f"{self._scratch}/{file.name}")
+            self._storage.files.upload(file, uris[-1])
+            file.unlink()
+        return [self._session.files("parquet", uris)] if uris else []
+
+    def run(self, transform: Transform) -> tuple[dict[str, Any], list[str]]:
+        result = self._select("SELECT * FROM result", transform.steps)
+        totals = transform.tallies | {
+            FLAGGED: f"count(CASE WHEN _problem = '{FLAGGED}' THEN 1 END)"
         }
-        tallies: dict[str, Any] = {}
-        observations = []
-        unobserved = dict(frames)
-        for step in program.steps:
-            rows = frames[step.view] = self._over(frames, step.sql)
-            if program.set_aside:
-                unobserved[step.view] = self._over(unobserved, step.sql)
-            totals = [expr(sql).alias(name) for name, sql in step.tallies.items()]
-            if totals and step.on_the_way:
-                observations.append(Observation())
-                totals += [expr(_UNFORESEEN).alias("unforeseen")] * (len(observations) == 1)
-                frames[step.view] = rows.observe(observations[-1], *totals)
-            elif totals:
-                tallies |= rows.agg(*totals).collect()[0].asDict()
-        last = program.steps[-1].view
-        self._write(_selected(frames[last], program.transitions), self._folder)
-        for observation in observations:
-            tallies |= observation.get
-        if tallies.pop("unforeseen"):
+        observation = Observation()
+        observed = result.observe(
+            observation, *(expr(sql).alias(name) for name, sql in totals.items())
+        )
+        writer = _selected(observed, transform.transitions).write.mode("append")
+        writer.options(**_PARQUET_OPTIONS).parquet(self._folder)
+        tallies: dict[str, Any] = dict(observation.get)
+        parts = self._storage.parts(self._folder)
+        if tallies.pop(FLAGGED):
             self._guessing = False
-            for name in self._parts(self._folder):
-                self._storage.delete(f"{self._folder}/{name}")
+            for part in parts:
+                self._storage.files.delete(part)
             raise WrongGuess
-        if program.set_aside and tallies["bad"]:
-            rows = _selected(unobserved[last], program.set_aside).repartition(1)
-            folder = f"{self._scratch}/set_aside"
-            self._write(rows.sortWithinPartitions("mdp_id", "sequence_number", "row"), folder)
-            # Spark would not read it back under its final name.
-            self._renamed[SET_ASIDE_FILE] = f"{folder}/{self._parts(folder)[-1]}"
-        return tallies, self._parts(self._folder)
+        with self._storage.files.open(parts[0]) as stream:
+            is_empty = not pq.read_metadata(stream).num_rows
+        if is_empty:  # Spark's first task writes a file even if it has no rows
+            self._storage.files.delete(parts.pop(0))
+        if parts:
+            self._name("transitions", parts)
+        if transform.set_aside and tallies["bad"]:
+            rows = _selected(result, transform.set_aside).repartition(1)
+            [self._set_aside] = self._store(
+                rows.sortWithinPartitions("mdp_id", "sequence_number", "row")
+            )
+            self._name("set_aside", [self._set_aside])
+        return tallies, [part.rpartition("/")[2] for part in parts]
 
-    def _over(self, frames: dict[str, DataFrame], sql: str) -> DataFrame:
-        """Run SQL that names the frames, without touching views of the user's that share a name."""
+    def _name(self, table: str, uris: list[str]) -> None:
+        view = self._session.view(self._session.files("parquet", uris))
+        self._tables[table] = f"SELECT * FROM {view}"
 
-        def view_of(match: re.Match[str]) -> str:
-            self._views.append(f"reagent_lite_{secrets.token_hex(6)}")
-            frames[match[2]].createTempView(self._views[-1])
-            return f"{match[1]} {self._views[-1]} AS {match[2]}"
 
-        return self._spark.sql(re.sub(rf"\b(FROM|JOIN) ({'|'.join(frames)})\b", view_of, sql))
+def _own_rows(
+    jobs: Iterable[Callable[[], pa.Table]],
+    typed: TypedTable,
+    positions: Positions,
+    sampled: list[int],
+    settings: Settings,
+) -> Iterator[pa.Table]:
+    """The typed rows that are not from a sample, with their positions among all rows."""
+    shifts = np.subtract(positions.starts, typed.starts)
+    for table in in_parallel(jobs, thread_count(settings)):
+        position = table["_position"].to_numpy()
+        files = np.searchsorted(typed.starts, position, side="right") - 1
+        index = table.schema.get_field_index("_position")
+        table = table.set_column(index, "_position", pa.array(position + shifts[files]))
+        if len(table := table.filter(~np.isin(files, sampled))):
+            yield table
 
-    def _write(self, rows: DataFrame, folder: str) -> None:
-        options = {
-            "parquet.block.row.count.limit": str(ROW_GROUP_ROWS),
-            "mapreduce.fileoutputcommitter.marksuccessfuljobs": "false",
-            # Dictionaries and statistics of measured numbers cost much time and save little.
-            "parquet.enable.dictionary": "false",
-            "parquet.column.statistics.enabled": "false",
-            "parquet.size.statistics.enabled": "false",
-        }
-        for name in ("mdp_id", "action", "next_action", "ds", "model_version"):
-            options[f"parquet.enable.dictionary#{name}"] = "true"
-            options[f"parquet.column.statistics.enabled#{name}"] = "true"
-        rows.write.mode("append").options(**options).parquet(folder)
 
-    def _parts(self, folder: str) -> list[str]:
-        names = [name for name in self._storage.names(folder) if name.startswith("part-")]
-        names.sort(key=lambda name: int(name.split("-")[1]))
-        # Spark's first task writes a file even if it has no rows.
-        with self._storage.as_log_file(f"{folder}/{names[0]}").open() as stream:
-            empty = not pq.read_metadata(stream).num_rows
-        if empty:
-            self._storage.delete(f"{folder}/{names.pop(0)}")
-        return names
-
-    def query_output(self, files: Sequence[str], sql: str) -> list[Row]:
-        uris = [self._renamed.get(name, f"{self._folder}/{name}") for name in files]
-        written = self._spark.read.option("__globPaths__", "false").parquet(*uris)
-        return [tuple(row) for row in self._over({"written": written}, sql).collect()]
+def _union(frames: list[DataFrame]) -> DataFrame:
+    return reduce(lambda rows, more: rows.unionByName(more), frames)
 
 
 def _selected(rows: DataFrame, output: Output) -> DataFrame:
@@ -234,32 +277,22 @@ def _selected(rows: DataFrame, output: Output) -> DataFrame:
 
 
 @contextmanager
-def _session(settings: Settings) -> Iterator[SparkSession]:
-    """The caller's session, left as it was found, or else one of our own."""
-    theirs = SparkSession.getActiveSession()
-    spark = theirs or _start(settings)
-    before = {key: spark.conf.get(key, None) for key in _OPTIONS}
+def _explaining_failed_tasks(output: str) -> Iterator[None]:
+    """Spark wraps what a task raised in an error of Py4J's, of Spark Connect's or of its own."""
     try:
-        for key, value in _OPTIONS.items():
-            spark.conf.set(key, value)
-        yield spark
-    finally:
-        for key, was in before.items():
-            if was is None:
-                spark.conf.unset(key)
-            else:
-                spark.conf.set(key, was)
-        if theirs is None:
-            spark.stop()
-
-
-def _start(settings: Settings) -> SparkSession:
-    builder = SparkSession.builder.appName("reagent-lite timeline")
-    if "PYSPARK_GATEWAY_PORT" not in os.environ:  # not under spark-submit, which has its options
-        home = os.environ.get("JAVA_HOME")
-        if not shutil.which("java", path=f"{home}/bin" if home else None):
+        yield
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        try:
+            raise_if_disk_is_full(error)
+        except OSError as full:
             raise InputError(
-                "The Spark engine needs Java 17 or newer. Install it, or use --engine local."
-            )
-        builder = builder.config("spark.driver.memory", f"{settings.memory_gb * 750:.0f}m")
-    return builder.config("spark.log.level", "WARN").getOrCreate()
+                f"Spark cannot write {output} or its own temporary files: {full.strerror}. Free "
+                "some space there and in spark.local.dir, or choose other paths."
+            ) from error
+        if unread := re.search(r"FAILED_READ_FILE\S* .*?reading file (\S+?)\.\s", str(error)):
+            raise InputError(
+                f"Spark cannot read {unread[1]}. Mend the file, or leave it out."
+            ) from error
+        raise

@@ -1,0 +1,308 @@
+"""Spark's own reading of a source: Parquet, or plain UTF-8 CSV or JSON Lines.
+
+The driver plans from a sample of the source, and `Converter` flags the rows that the plan may not
+fit. Rows with keys that the sample lacked are added to it. Any other flag rules Spark's reader out.
+
+A row's number in its file comes from Parquet's own index. Text has none, so its typed rows are
+written down once, with the ids that one task gave them, and numbered from that copy. The ids would
+differ in a second job if executors had joined or left.
+"""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import PurePosixPath
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.sql import DataFrame
+
+from reagent_lite.timeline import text
+from reagent_lite.timeline.arrays import is_list
+from reagent_lite.timeline.dialect import case, join_all, null, select
+from reagent_lite.timeline.engine import Positions
+from reagent_lite.timeline.files import compression, is_hidden, is_uri
+from reagent_lite.timeline.limits import MAX_FEATURES, MAX_LINE_BYTES
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.problems import record
+from reagent_lite.timeline.sources import Member, Source
+from reagent_lite.timeline.spark.convert import Converter
+from reagent_lite.timeline.spark.session import Session
+from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, parse_json, rlike, typed
+
+FLAGGED = "flagged"
+"""The `_problem` of a row that the plan may not fit."""
+SAMPLE_ROWS = 1000
+SAMPLE_BYTES = 2**20
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
+_SCALAR_TYPES = ("integer", "float32", "float64", "decimal128", "boolean", "date32", "timestamp")
+_SCALAR_TYPES += ("string", "large_string", "string_view", "binary", "large_binary")
+
+
+def can_read(member: Member) -> bool:
+    """Whether Spark's reader can open the file, and split it into the rows that ours would."""
+    path = PurePosixPath(member.file.path)
+    if member.converted or is_hidden(path.name):
+        return False
+    if member.schema is not None:
+        names = member.schema.names
+        return len(set(names)) == len(names) and all(map(_has_spark_type, member.schema.types))
+    with member.file.reading() as stream:
+        codec_is_named = compression(stream.read(10)) == _CODECS.get(path.suffix)
+    has_title = member.header is not None and member.header.lines > 1
+    return member.encoding == "utf-8" and codec_is_named and not has_title
+
+
+def _has_spark_type(arrow: pa.DataType) -> bool:
+    if pa.types.is_dictionary(arrow):
+        return _has_spark_type(arrow.value_type)
+    if is_list(arrow) or pa.types.is_map(arrow) or pa.types.is_struct(arrow):
+        return all(_has_spark_type(arrow.field(index).type) for index in range(arrow.num_fields))
+    return Value("", arrow).is_a(*_SCALAR_TYPES)
+
+
+class Scan:
+    def __init__(self, session: Session, source: Source, *, guessing: bool) -> None:
+        """With `guessing`, Parquet is not checked before the job, which must look for flags."""
+        self._session, self.source, first = session, source, source.first
+        self._is_text = first.format != "parquet"
+        self._guessing = guessing and not self._is_text and not source.is_feedback
+        self._has_all_keys = False
+        self._keys: list[str] = []
+        self._key_order: dict[str, list[str]] = {}
+        self.sizes = {number: member.rows or 0 for number, member in source.members.items()}
+        paths = [member.file.path for member in source.members.values()]
+        uris = [path if is_uri(path) else f"file:{path}" for path in paths]
+        self._rows = session.files("text" if self._is_text else "parquet", uris)
+        self._view = session.view(self._rows.selectExpr(*self._raw_columns()))
+        if self._is_text:
+            self._head = next(text.blocks(first.file, "utf-8", SAMPLE_BYTES)).text
+            return
+        with first.file.reading() as stream:
+            file = pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
+            self._table = pa.table(next(file.iter_batches(SAMPLE_ROWS)))
+        for name, column in zip(self._table.column_names, self._table.columns, strict=True):
+            if pa.types.is_map(column.type):
+                maps = column.chunk(0)
+                keys = pa.ListArray.from_arrays(maps.offsets, maps.keys.cast(pa.string()))
+                orders = {tuple(order) for order in keys.to_pylist() if order}
+                if len(orders) == 1:
+                    self._key_order[name] = list(orders.pop())
+                else:
+                    self._guessing = False
+
+    def _raw_columns(self) -> list[str]:
+        origin = ["_metadata.file_path AS _path", "_metadata.file_block_start AS _block"]
+        if self._is_text:
+            return ["value", r"btrim(value, ' \t') AS _line", *origin]
+        names = enumerate(self.source.first.columns)
+        return [
+            *(f"{SQL.identifier(name)} AS r{index}" for index, name in names),
+            *(origin[0], "_metadata.row_index AS _index"),
+        ]
+
+    def sample(self) -> Source:
+        """The source as one small file in memory, under the name of its first."""
+        number, first = next(iter(self.source.members.items()))
+        stream = io.BytesIO()
+        if self._is_text:
+            stream.write(self._head)
+        else:
+            pq.write_table(self._table, stream)
+            first = replace(first, rows=len(self._table))
+        file = replace(first.file, open=lambda: io.BytesIO(stream.getvalue()))
+        return replace(self.source, members={number: replace(first, file=file)})
+
+    def convert(self, plan: Plan, index: int, write: Callable[[DataFrame], DataFrame]) -> bool:
+        """Type the rows, and say whether all are plain. `write` stores rows and reads them back."""
+        if self._is_text and not plan.is_plain(index):
+            return False
+        reader = Reader()
+        rows, columns = self._open(reader)
+        converter = Converter(plan, plan.layouts[index], reader, columns, self._key_order)
+        values = converter.feedback() if self.source.is_feedback else converter.decisions()
+        values["_problem"] = case((any_of(reader.flags), f"'{FLAGGED}'"), otherwise=null("STRING"))
+        values["_torn"] = "false"
+        if self.source.first.file.service:  # `numbered` keeps this only on a file's last line
+            unreadable = record(SQL, "unreadable", "json", "make_valid_utf8(_line)")
+            values["_torn"] = "_json IS NULL"
+            values["_problem"] = case(("_json IS NULL", unreadable), otherwise=values["_problem"])
+        if "_served" in values:
+            values["_served"] = str(self.source.first.file.service is not None)
+        del values["_position"]
+        values |= {name: name for name in ("_number", "_index")}
+        self._opened = f"({select(reader.columns, rows, keep=True)})"
+        self._keys = reader.keys
+        if not self._is_text:
+            self._typed = select(values, self._opened)
+            if self._guessing or not reader.flags:
+                return True
+            flagged = f"SELECT 1 FROM ({self._typed}) WHERE _problem = '{FLAGGED}' LIMIT 1"
+            return not self._collect(flagged)
+        rows_once = write(
+            self._session.spark.sql(select(values | {"_block": "_block"}, self._opened))
+        )
+        self._typed = f"SELECT * FROM {self._session.view(rows_once)}"
+        self._blocks = self._collect(f"""
+            SELECT _number, _block, min(_index), count(*), count_if(_problem = '{FLAGGED}')
+            FROM ({self._typed}) GROUP BY _number, _block ORDER BY _number, _block""")
+        self.sizes = dict.fromkeys(self.source.members, 0)
+        for number, _, _, count, _ in self._blocks:
+            self.sizes[number] += count
+        return not any(flagged for *_, flagged in self._blocks)
+
+    def widen_sample(self) -> bool:
+        """Add a row for each key of each map. False if that was done, or there are no maps."""
+        if self._key_order:
+            self._key_order = {}
+            return True
+        if self._has_all_keys or not self._keys:
+            return False
+        self._has_all_keys = True
+        row = "xxhash64(_line)" if self._is_text else "struct(_number, _index)"
+        lists = SQL.array(self._keys)
+        # Most rows have the same keys, so whole lists are compared before any is taken apart.
+        examples = f"""
+            SELECT min(example) FROM (SELECT {lists} AS lists, min({row}) AS example
+                                      FROM {self._opened} GROUP BY 1)
+            LATERAL VIEW posexplode(lists) AS map_number, keys
+            LATERAL VIEW explode(keys) AS key
+            GROUP BY map_number, key LIMIT {3 * MAX_FEATURES + 1}"""
+        chosen = f"FROM {self._opened} WHERE {row} IN ({examples})"
+        if self._is_text:
+            lines = self._collect(f"SELECT DISTINCT make_valid_utf8(_line) {chosen}")
+            self._head += "".join(f"\n{line}" for (line,) in lines).encode()
+            return True
+        raw = ", ".join(f"r{index}" for index in range(self._table.num_columns))
+        found = self._session.spark.sql(f"SELECT {raw} {chosen}").toArrow()
+        try:
+            found = found.rename_columns(self._table.column_names).cast(self._table.schema)
+        except (pa.ArrowException, ValueError):
+            return False
+        self._table = pa.concat_tables([self._table, found])
+        return True
+
+    def numbered(self, positions: Positions, *, with_origin: bool) -> DataFrame:
+        """The typed rows with their `_position`, and on request their `_file` and `_row`."""
+        members, starts = self.source.members, positions.starts
+        keys = "_number"
+        offsets = [(number, 0, 0) for number in members]
+        if self._is_text:
+            keys, offsets, before = "_number, _block", [], dict.fromkeys(members, 0)
+            for number, block, first_id, count, _ in self._blocks:
+                offsets.append((number, block, before[number] - first_id))
+                before[number] += count
+        table = _table(
+            ("_number", "_block", "_offset", "_start", "_end", "_file"),
+            ((n, block, offset, starts[n], starts[n + 1], _label(members[n])) for n, block, offset in offsets),
+        )  # fmt: skip
+        rows = self._session.spark.sql(f"""
+            SELECT /*+ BROADCAST(files) */ *,
+                _start + _offset + _index AS _position, _offset + _index + 1 AS _row
+            FROM ({self._typed}) JOIN {table} AS files USING ({keys})""")
+        if self.source.first.file.service:
+            rows = rows.withColumnRenamed("_torn", "_unparsed")
+            rows = rows.selectExpr("*", "_unparsed AND _position = _end - 1 AS _torn")
+        helpers = ["_number", "_block", "_index", "_offset", "_start", "_end", "_unparsed"]
+        return rows.drop(*helpers) if with_origin else rows.drop(*helpers, "_file", "_row")
+
+    def _collect(self, sql: str) -> list[tuple]:  # type: ignore[type-arg]
+        return [tuple(row) for row in self._session.spark.sql(sql).collect()]
+
+    def _open(self, reader: Reader) -> tuple[str, dict[str, Value]]:
+        """The rows with their file's `_number` and their `_index`, and the source's columns."""
+        first = self.source.first
+        partitions = list(first.file.partitions)
+        numbers = {_plain(member.file.path): n for n, member in self.source.members.items()}
+        files = []
+        for uri in self._rows.inputFiles():
+            number = numbers[_plain(unquote(uri))]
+            values = self.source.members[number].file.partitions.values()
+            files.append((re.sub("^([^:]+):///", r"\1:/", uri), number, *values))
+        names = ("_path", "_number", *(f"p{index}" for index in range(len(partitions))))
+        rows = f"""(
+            SELECT /*+ BROADCAST(files) */ *
+            FROM {self._view} JOIN {_table(names, files)} AS files USING (_path))"""
+        if first.schema is not None:
+            columns = {
+                field.name: typed(f"r{n}", field.type) for n, field in enumerate(first.schema)
+            }
+        elif first.header:
+            rows, columns = _csv_cells(rows, first.header, reader)
+        else:
+            rows, columns = _json_values(rows, self._head, reader)
+        for index, name in enumerate(partitions):
+            columns.setdefault(name, Value(f"p{index}", "csv"))
+        return rows, columns
+
+
+def _json_values(lines: str, sample: bytes, reader: Reader) -> tuple[str, dict[str, Value]]:
+    keys: dict[str, object] = {}
+    for line in sample.split(b"\n"):
+        with suppress(ValueError, TypeError, RecursionError):
+            keys |= json.loads(line)
+    sound = f"is_valid_utf8(_line) AND octet_length(_line) <= {MAX_LINE_BYTES}"
+    parsed = case((f"{sound} AND _line LIKE '{{%}}'", parse_json("_line")))
+    rows = f"""(
+        SELECT *, {parsed} AS _json, monotonically_increasing_id() AS _index
+        FROM {lines} WHERE _line <> '')"""
+    reader.flags.append("_json IS NULL")
+    return rows, dict(reader.entries(Value("_json", "json"), list(keys)))
+
+
+def _csv_cells(lines: str, header: text.Header, reader: Reader) -> tuple[str, dict[str, Value]]:
+    names = [f"r{index}" for index in range(len(header.names))]
+    options: Mapping[str, str] = {
+        "sep": header.delimiter.replace("\\", "\\\\"),
+        "escape": '"',
+        "maxColumns": str(4 * MAX_FEATURES),
+        "columnNameOfCorruptRecord": "corrupt",
+    }
+    listed = ", ".join(SQL.text(item) for pair in options.items() for item in pair)
+    schema = ", ".join(f"{name} STRING" for name in [*names, "corrupt"])
+    cells = [f"nullif(trim(cells.{name}), '')" for name in names]
+    titles = zip(cells, header.names, strict=True)
+    is_header = join_all("AND", [f"coalesce({c}, '') = {SQL.text(title)}" for c, title in titles])
+    is_blank = join_all("AND", [f"{cell} IS NULL" for cell in cells])
+    # The inner id is not used. It keeps the optimizer from parsing the line again in the filter.
+    rows = f"""(
+        SELECT *, monotonically_increasing_id() AS _index FROM (
+            SELECT *, from_csv(value, '{schema}', map({listed})) AS cells,
+                monotonically_increasing_id() AS _fence
+            FROM {lines} WHERE _line <> ''
+        ) WHERE cells.corrupt IS NOT NULL OR NOT ({is_header} OR {is_blank}))"""
+    mark = f"\\x{{{ord(header.delimiter):x}}}"
+    cell = f'(?:"(?:[^"]++|"")*+"|[^"{mark}]*+)'
+    well_quoted = rlike("value", rf"^{cell}(?:{mark}{cell})*+\z")
+    reader.flags += [
+        "cells.corrupt IS NOT NULL",
+        f"NOT is_valid_utf8(value) OR octet_length(value) > {MAX_LINE_BYTES}",
+        f"(contains(value, chr(34)) AND NOT {well_quoted})",
+    ]
+    named = zip(header.names, cells, strict=True)
+    return rows, {name: Value(reader.named(cell), "csv") for name, cell in named}
+
+
+def _table(names: Sequence[str], rows: Iterable[Sequence[str | int | None]]) -> str:
+    """A subquery of constants."""
+
+    def constant(value: str | int | None) -> str:
+        if isinstance(value, int):
+            return f"{value}L"
+        return null("STRING") if value is None else SQL.text(value)
+
+    listed = ", ".join(f"({', '.join(map(constant, row))})" for row in rows)
+    return f"(SELECT * FROM VALUES {listed} AS constants({', '.join(names)}))"
+
+
+def _plain(path: str) -> str:
+    """One spelling for /a, file:/a and file:///a."""
+    return re.sub("^([^:/]+):///", r"\1:/", path).removeprefix("file:")
+
+
+def _label(member: Member) -> str:
+    return member.file.label.encode(errors="replace").decode()
