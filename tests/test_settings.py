@@ -74,9 +74,10 @@ def test_a_file_gives_the_same_settings_however_it_was_saved(encoding, name, tmp
     assert load_settings(tmp_path / "s.yaml").columns.reward == name
 
 
-def test_utf_8_of_few_letters_is_not_taken_for_another_encoding(tmp_path):
-    (tmp_path / "s.yaml").write_text("columns.reward: ±€\n", encoding="utf-8")
-    assert load_settings(tmp_path / "s.yaml").columns.reward == "±€"
+@pytest.mark.parametrize("name", ["±€", "é" * 4000, "😀" * 4001], ids=len)
+def test_utf_8_that_is_no_prose_is_not_taken_for_another_encoding(name, tmp_path):
+    (tmp_path / "s.yaml").write_text(f"columns.reward: {name}\n", encoding="utf-8")
+    assert load_settings(tmp_path / "s.yaml").columns.reward == name
 
 
 def test_a_file_that_is_not_text_is_refused(tmp_path):
