@@ -31,7 +31,9 @@ def fit_normalization(
     if action_column := ACTION_SPACES[schema.action_kind].feature_column:
         columns.append(action_column)
     tables = dataset.stream(chosen, columns)
-    return _fit(tables, dataset.rows(chosen), schema, load_settings(settings))
+    fitted = _fit(tables, dataset.rows(chosen), schema, load_settings(settings))
+    inputs = fitted.inputs.with_text_format(dataset.manifest.settings, schema.decimal_comma)
+    return fitted.model_copy(update={"inputs": inputs})
 
 
 def fit_table(table: pa.Table, schema: TableSchema, settings: SettingsLike = None) -> Normalization:
