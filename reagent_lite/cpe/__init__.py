@@ -1,6 +1,6 @@
 """Counterfactual, or off-policy, evaluation: what a policy would earn, from another's logs.
 
-Start at `assess`, which runs these steps in order:
+`loading` and then `assess` run these steps in order:
 
     policies/      a bundle, a function or a log column gives the target policy's probabilities
     problem        episodes and policies become arrays, alike for every kind of action
@@ -14,6 +14,5 @@ Start at `assess`, which runs these steps in order:
     gate           the verdict and its reasons
     report         report.json, the page and the terminal
 
-`from_arrays` runs the estimators on the user's own arrays, `comparison` ranks several candidates,
-and `selection` chooses among checkpoints.
+`from_arrays` runs the estimators on the user's own arrays, and `selection` chooses a checkpoint.
 """

@@ -1,6 +1,6 @@
-"""One evaluation, from episodes and policies to the report."""
+"""From episodes and policies to a report on each, and the ranking of those reports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -14,10 +14,12 @@ from reagent_lite.cpe.gate import Evidence, Support
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Distribution, Problem, build_problem
 from reagent_lite.cpe.report import (
+    Comparison,
     DataSummary,
     Diagnostics,
     Estimand,
     FeatureRow,
+    Interval,
     Metric,
     Reason,
     Report,
@@ -25,6 +27,9 @@ from reagent_lite.cpe.report import (
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
+
+# These force `hold` but cast no doubt on the policy's own estimate.
+_ABOUT_THE_LIFT = {"lift_uncertain", "guardrail", "mixed_loggers"}
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,20 @@ def assess(
             evidence.estimates.policy[headline.estimator] if headline else None,
             problem.unit,
         )
+
+
+def rank(assessments: Iterable[Assessment]) -> Comparison:
+    """Best first: by verdict, then those that fail no check, then by the estimated lift."""
+    ranked = sorted(assessments, key=_rank_key)
+    best = ranked[0]
+    # The best was picked after seeing the estimates, so any pair might have been reported.
+    pairs = len(ranked) * (len(ranked) - 1) // 2
+    return Comparison(
+        **dict(best.report),
+        best=str(best.report.policy_name),
+        candidates={str(each.report.policy_name): each.report for each in ranked},
+        against_best={str(each.report.policy_name): _gap(each, best, pairs) for each in ranked[1:]},
+    )
 
 
 def _gather(
@@ -231,3 +250,20 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
         out_of_range=evidence.out_of_range,
         opted_in=gate.opted_in(reasons),
     )
+
+
+def _is_reliable(assessment: Assessment) -> bool:
+    return all(each.code in _ABOUT_THE_LIFT for each in assessment.report.reasons if each.blocks)
+
+
+def _rank_key(assessment: Assessment) -> tuple[int, bool, float]:
+    report = assessment.report
+    verdict = ("ship", "hold", "reject").index(report.verdict)
+    return verdict, not _is_reliable(assessment), -report.lift.value if report.lift else np.inf
+
+
+def _gap(other: Assessment, best: Assessment, pairs: int) -> Interval | None:
+    if not (other.headline and best.headline and _is_reliable(other) and _is_reliable(best)):
+        return None
+    gap = intervals.difference(other.headline, best.headline)
+    return intervals.interval(gap, best.unit, (-np.inf, np.inf), pairs)

@@ -205,7 +205,7 @@ def _behavior_policy(evidence: Evidence) -> Iterator[Reason]:
         yield _blocking(
             "mixed_loggers",
             f"The logs mix {evidence.mixed_versions} model versions, and beating their average "
-            "is not beating the one now deployed. Name that one with `evaluate --baseline BUNDLE`, "
+            "is not beating the one now deployed. Name that one with `--baseline BUNDLE`, "
             "or accept the average with `--baseline logged`.",
         )
     if not behavior.explores:

@@ -11,8 +11,7 @@ import numpy as np
 from reagent_lite.arrays import Bools
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import progress_bar
-from reagent_lite.cpe.assess import Assessment, BaselinePolicy, assess
-from reagent_lite.cpe.comparison import rank
+from reagent_lite.cpe.assess import Assessment, BaselinePolicy, assess, rank
 from reagent_lite.cpe.loading import load
 from reagent_lite.cpe.policies import (
     BundleSource,

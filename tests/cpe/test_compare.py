@@ -12,8 +12,6 @@ from typer.testing import CliRunner
 import reagent_lite as rl
 from benchmarks.cpe_problems import states_in, with_column
 from reagent_lite.cli.evaluation import app
-from reagent_lite.cpe.report import Report
-from reagent_lite.pipeline.evaluate import compare
 from tests.cpe.cases import (
     BEHAVIOR,
     BEST,
@@ -50,7 +48,7 @@ def transitions(tmp_path_factory):
 def test_one_report_ranks_the_candidates(transitions, tmp_path):
     candidates = {"worse": table(WORSE), "same": table(BEHAVIOR), "greedy": table(BEST)}
     settings = SETTINGS | {"gate.min_effective_sample_size": 500}
-    report = compare(
+    report = rl.compare(
         transitions, candidates, tmp_path, target_columns=["target"], settings=settings
     )
     verdicts = [(name, each.verdict) for name, each in report.candidates.items()]
@@ -65,16 +63,16 @@ def test_one_report_ranks_the_candidates(transitions, tmp_path):
     truth = MDP.value(WORSE, GAMMA) - MDP.value(BETTER, GAMMA)
     assert near(report.against_best["worse"], truth, 0.5)
     assert report.against_best["greedy"] is None  # only the value model vouches for it
-    assert rl.read_report(tmp_path) == report and isinstance(report, Report)
+    assert rl.read_report(tmp_path) == report and isinstance(report, rl.Report)
     assert repr(report).splitlines()[1].startswith("  target: ship, lift 0.")
 
 
 def test_intervals_and_verdicts_are_corrected_for_the_number_of_candidates(transitions):
     alone = rl.evaluate(transitions, target_column="target", settings=SETTINGS)
-    assert compare(transitions, target_columns=["target"], settings=SETTINGS).lift == alone.lift
+    assert rl.compare(transitions, target_columns=["target"], settings=SETTINGS).lift == alone.lift
     barely = SETTINGS | {"gate.min_lift": alone.lift.low - 1e-6}
     assert rl.evaluate(transitions, target_column="target", settings=barely).verdict == "ship"
-    among_five = compare(transitions, dict.fromkeys("abcde", table(BETTER)), settings=barely)
+    among_five = rl.compare(transitions, dict.fromkeys("abcde", table(BETTER)), settings=barely)
     assert among_five.verdict == "hold" and among_five.lift.value == approx(alone.lift.value)
     assert width(among_five.lift) / width(alone.lift) == approx(2.576 / 1.96, rel=0.1)
     assert width(among_five.against_best["b"]) == 0
@@ -83,7 +81,7 @@ def test_intervals_and_verdicts_are_corrected_for_the_number_of_candidates(trans
 def test_episodes_that_any_bundle_saw_are_left_out_for_all(tmp_path):
     old, new = (MDP.logs(BEHAVIOR, episodes=100, seed=seed) for seed in (0, 1))
     model = rl.Policy(trained_bundle(tmp_path / "a", seen_in(old)))
-    report = compare(pa.concat_tables([old, new]), {"rule": table(BETTER), "model": model})
+    report = rl.compare(pa.concat_tables([old, new]), {"rule": table(BETTER), "model": model})
     rule, model = report.candidates["rule"], report.candidates["model"]
     assert (rule.episodes, rule.gamma, rule.logged) == (100, GAMMA, model.logged)
     assert "training_data_unknown" in {reason.code for reason in rule.reasons}
@@ -97,11 +95,11 @@ def test_bad_candidates(transitions, tmp_path):
         ([table(BEST)], {}, "by name"),
         ({"a": 3}, {}, "candidate 'a' must be"),
         ({"target": table(BEST)}, {"target_columns": ["target"]}, "Two candidates are named"),
-        ({"a": table(BEST), "b": table(2 * BEST)}, {}, "the policy b gives numbers"),
+        ({"a": table(BEST), "b": table(2 * BEST)}, {}, "the policy 'b' gives numbers"),
         ({"a": bundle_at(tmp_path / "a"), "b": other}, {}, r"gamma \(0.5, 0.9\).*Set gamma"),
     ]:
         with pytest.raises(rl.InputError, match=message):
-            compare(transitions, candidates, tmp_path / "out", **options)
+            rl.compare(transitions, candidates, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
 
 
@@ -112,7 +110,7 @@ def test_the_output_is_held_from_the_start(transitions, tmp_path):
         raise rival.exception()
 
     with pytest.raises(rl.InputError, match="Another command is writing"):
-        compare(transitions, {"a": policy}, tmp_path / "out")
+        rl.compare(transitions, {"a": policy}, tmp_path / "out")
 
 
 def test_the_command(tmp_path):

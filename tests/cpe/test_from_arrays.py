@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from reagent_lite.cpe.from_arrays import estimate
-from reagent_lite.errors import InputError
+from reagent_lite import InputError, estimate
 
 ARRAYS = {
     "episode": ["b", "b", "a"],
@@ -99,7 +98,7 @@ def test_intervals_cover_and_are_as_wide_as_the_estimates_vary(design):
 @pytest.mark.slow
 def test_it_imports_no_torch():
     program = (
-        "import sys; from reagent_lite.cpe.from_arrays import estimate;"
+        "import sys; from reagent_lite import estimate;"
         "estimate([0, 1], [1, 0], [0.5, 0.5], [1, 0]); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -5,16 +5,16 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from benchmarks.cpe_problems import with_column
-from reagent_lite.cpe.report import Candidate, TrainingSummary, print_report, write_report
+from reagent_lite.cpe.report import Candidate, Interval, TrainingSummary, print_report
 from reagent_lite.pages import format_together
-from reagent_lite.pipeline.evaluate import evaluate
+from reagent_lite.pipeline.evaluate import compare, evaluate
 from tests.cpe.cases import BETTER, logs_for
 
 ODD = "<script>alert(1)</script> $\\frac$ [bold]'\"{{ 1 }} 通知" + "x" * 80
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def logs():
     logs = logs_for(BETTER, episodes=300).drop_columns("next_state_features")
     logs = logs.drop_columns("possible_next_actions")
     names = {"0": ODD, "1": "b", "2": "c"}
@@ -25,11 +25,13 @@ def report(tmp_path_factory):
         "model_version": ODD,
     }.items():
         logs = with_column(logs, column, [value] * len(logs))
-    logs = with_column(logs, "metrics", [{ODD: -r} for r in logs["reward"].to_pylist()])
+    return with_column(logs, "metrics", [{ODD: -r} for r in logs["reward"].to_pylist()])
+
+
+@pytest.fixture(scope="module")
+def report(logs):
     settings = {"gate": {"guardrails": {ODD: 0}}}
-    report = evaluate(
-        logs, tmp_path_factory.mktemp("out"), target_column="target", settings=settings
-    )
+    report = evaluate(logs, target_column="target", settings=settings)
     training = TrainingSummary(
         algorithm="dqn",
         curves={"a $b": {"loss": [(1, 2.0), (2, 1.0)], "unused": []}},
@@ -39,28 +41,79 @@ def report(tmp_path_factory):
     return report.model_copy(update={"training": training})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("width", [1280, 360])
-def test_the_page_in_a_browser(report, tmp_path, width):
+@pytest.fixture(scope="module")
+def comparison(logs):
+    candidates = {ODD: lambda frame: ["b"] * len(frame)}
+    return compare(logs, candidates, target_columns=["target"], baseline=lambda f: ["c"] * len(f))
+
+
+@pytest.fixture(scope="module")
+def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         assert not os.environ.get("CI"), "CI must have chromium"
         pytest.skip("chromium is not on PATH")
-    write_report(tmp_path, report)
-    address, events = (tmp_path / "report.html").as_uri(), []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        page.goto(address)
-        assert [each for each in events if not each.startswith("data:")] == [address]
+        yield browser
+        browser.close()
+
+
+def opened(browser, folder, width):
+    """The page, which must load nothing, run nothing and fit the width."""
+    address, events = (folder / "report.html").as_uri(), []
+    page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(address)
+    assert [each for each in events if not each.startswith("data:")] == [address]
+    assert page.locator("script").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    return page
+
+
+@pytest.mark.slow
+def test_the_page_in_a_browser(report, browser, tmp_path):
+    report.save(tmp_path)
+    for width in (1280, 360):
+        page = opened(browser, tmp_path, width)
         assert page.inner_text("h1").lower() == report.verdict
-        assert page.locator("script").count() == 0
         assert page.inner_text("main").count(ODD) >= 5
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 3
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        browser.close()
+
+
+@pytest.mark.slow
+def test_a_comparison_in_a_browser(comparison, browser, tmp_path):
+    comparison.save(tmp_path)
+    for width in (1280, 360):
+        page = opened(browser, tmp_path, width)
+        names = page.locator("section.verdict td.name").all_inner_texts()
+        assert names == list(comparison.candidates) and ODD in names
+        assert "97.5% interval" in page.inner_text("main")
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 5
+
+
+@pytest.mark.slow
+def test_reports_show_in_a_notebook_and_leave_its_style_alone(report, comparison, browser):
+    page = browser.new_page(offline=True)
+    styles = """['body', 'h1', 'td'].map(tag => {
+        const style = getComputedStyle(document.querySelector(tag));
+        return [style.font, style.color, style.background, style.margin, style.textAlign];
+    })"""
+    notebook = "<h1>Notes</h1><table><td>cell</td></table>"
+    page.set_content(notebook)
+    before = page.evaluate(styles)
+    page.set_content(notebook + report._repr_html_() + comparison._repr_html_())
+    assert page.evaluate(styles) == before
+    assert page.locator("style, script").count() == 0 and ODD in page.inner_text("body")
+    assert page.frames[1].inner_text("h1").lower() == report.verdict
+
+
+def test_the_text_form_is_one_line(report):
+    fixed = report.model_copy(update={"lift": Interval(value=0.5, low=0.25, high=0.75)})
+    assert (
+        repr(fixed) == str(fixed) == "<Report on 300 episodes: hold, lift 0.500 (0.250 to 0.750)>"
+    )
 
 
 def test_the_terminal_keeps_text_as_it_is(report, capsys):

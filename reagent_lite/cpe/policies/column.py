@@ -21,14 +21,14 @@ from reagent_lite.cpe.policies.source import (
 from reagent_lite.cpe.report import Reason
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.episodes import Episodes
-from reagent_lite.data.values import Vocabulary
+from reagent_lite.data.values import BadValueError, Vocabulary, parse_number, to_scalar
 from reagent_lite.errors import InputError
 
 _BATCH_SIZE = 50_000
 
 
 class ColumnSource(Source):
-    """The column `name` or, if there is none, the flat columns `name.ACTION`."""
+    """The column `name`, the flat columns `name.ACTION`, or a nested field by dotted name."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -135,9 +135,11 @@ def _checked(listed: list[Any], count: int) -> list[float]:
 
 
 def _columns(name: str, available: Sequence[str]) -> list[str]:
+    """The column of that name, or else its flat columns, or else the one that it is nested in."""
     if name in available:
         return [name]
-    return [each for each in available if each.startswith(f"{name}.")]
+    flat = [each for each in available if each.startswith(f"{name}.")]
+    return flat or [each for each in available if name.startswith(f"{each}.")][:1]
 
 
 def _cells(table: pa.Table, column: str, actions: Sequence[str]) -> Iterator[Any]:
@@ -158,14 +160,30 @@ def _cells(table: pa.Table, column: str, actions: Sequence[str]) -> Iterator[Any
 def _raw_cells(table: pa.Table, column: str) -> Iterator[Any]:
     names = _columns(column, table.column_names)
     for batch in table.select(names).to_batches(_BATCH_SIZE):
-        if names == [column]:
-            yield from batch[column].to_pylist(maps_as_pydicts="lossy")
-            continue
-        actions = [name.removeprefix(f"{column}.") for name in names]
-        for values in zip(*(each.to_pylist() for each in batch.columns), strict=True):
-            # From CSV the numbers come as text. An empty cell is an absent entry.
-            numbers = (_parsed(each) if isinstance(each, str) else each for each in values)
-            yield dict(zip(actions, numbers, strict=True))
+        columns = [each.to_pylist(maps_as_pydicts="lossy") for each in batch.columns]
+        if names[0].startswith(f"{column}."):
+            actions = [name.removeprefix(f"{column}.") for name in names]
+            for cells in zip(*columns, strict=True):
+                yield dict(zip(actions, map(_number, cells), strict=True))
+        else:
+            path = column.removeprefix(names[0]).split(".")[1:]
+            yield from (_nested(cell, path) for cell in columns[0])
+
+
+def _nested(cell: Any, path: list[str]) -> Any:
+    for key in path:
+        parent = _parsed(cell) if isinstance(cell, str) else cell
+        cell = parent.get(key) if isinstance(parent, dict) else None
+    return cell
+
+
+def _number(cell: Any) -> Any:
+    """A flat column's cell, which is text if it came from CSV. An empty one gives None."""
+    try:
+        value = to_scalar(cell)
+        return parse_number(value) if isinstance(value, str) else value
+    except BadValueError:
+        return cell
 
 
 def _parsed(text: str) -> Any:

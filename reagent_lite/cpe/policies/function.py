@@ -53,12 +53,12 @@ class FunctionSource(Source):
                 )
             raise InputError(
                 f"A function chooses among named actions, and these logs have {kind} actions, "
-                f"so {self.name} cannot be evaluated on them. {mend}."
+                f"so {self.name!r} cannot be evaluated on them. {mend}."
             )
         listed = dataset.manifest.settings.get("columns.state_features")
         self._feature_order = listed if isinstance(listed, list) else ()
         text = (
-            f"The policy {self.name} is a function, so the episodes that it was fitted or tuned "
+            f"The policy {self.name!r} is a function, so the episodes that it was fitted or tuned "
             "on cannot be recognized and left out. If any are in these logs, its estimates are "
             "too optimistic, and no check can show it."
         )
@@ -73,40 +73,15 @@ class FunctionSource(Source):
         mask = np.zeros((len(states), len(actions)), dtype=bool)
         mask[state, candidates] = True
 
-        def refuse(faulty: Bools | np.bool_, fault: Callable[[int], str]) -> None:
-            if faulty.any():
-                index = int(faulty.argmax())
-                if index < episodes.rows:
-                    where = f"the {describe_row(table, index)}"
-                else:
-                    row = int(final_rows[index - episodes.rows])
-                    where = f"the next state of the {describe_row(table, row)}"
-                raise InputError(f"For {where}, the policy {self.name} {fault(index)}.")
-
         found = self._call(states, mask, actions, np.arange(len(states)))
-        refuse(
-            ~np.isfinite(found).all(axis=1),
-            lambda _: (
-                "gives NaN or no action. Give every row an answer, also if a feature is missing"
-            ),
-        )
-        refuse(
-            (np.abs(found.sum(axis=1) - 1) > SUM_TOLERANCE) | (found.min(axis=1) < 0),
-            lambda i: (
-                f"gives numbers that add up to {found[i].sum():.4g}, with a least value of "
-                f"{found[i].min():.4g}. Give probabilities that add up to 1, not scores, "
-                "logarithms or percentages"
-            ),
-        )
-        impossible = (found > 0) & ~mask
-        refuse(
-            impossible.any(axis=1),
-            lambda i: (
-                f"gives a probability to {actions[impossible[i].argmax()]!r}, which is not among "
-                "the row's possible_actions. Give the function a parameter named possible_actions: "
-                "it then gets that action mask as a DataFrame of booleans, one column an action"
-            ),
-        )
+        if fault := _first_fault(found, mask, actions):
+            index, text = fault
+            if index < episodes.rows:
+                where = describe_row(table, index)
+            else:
+                row = int(final_rows[index - episodes.rows])
+                where = f"next state of the {describe_row(table, row)}"
+            raise InputError(f"For the {where}, the policy {self.name!r} {text}.")
         self._check_row_order(states, mask, actions, found)
 
         found /= found.sum(axis=1, keepdims=True)
@@ -136,7 +111,7 @@ class FunctionSource(Source):
         same = (np.abs(again - found[order]) <= _ROUNDING).all(axis=1)
         if 1 - same.mean() > _MAX_TIPPED_SHARE:
             raise InputError(
-                f"The policy {self.name} answered differently for {1 - same.mean():.1%} of the "
+                f"The policy {self.name!r} answered differently for {1 - same.mean():.1%} of the "
                 "states when the rows came in another order. Each answer must follow from that "
                 "row's features. If it sorts or groups the frame, keep the frame's index on the "
                 "result. If it draws actions at random, return their probabilities instead. If "
@@ -152,7 +127,7 @@ class FunctionSource(Source):
             answer = self._function(frame, **options)
         except Exception as error:
             error.add_note(
-                f"The policy {self.name} was given a DataFrame of {len(states):,} states, with "
+                f"The policy {self.name!r} was given a DataFrame of {len(states):,} states, with "
                 f"the columns {list(states.columns)[:20]}."
             )
             raise
@@ -160,7 +135,7 @@ class FunctionSource(Source):
             answer = self._as_series(answer)
         if len(answer) != len(states):
             raise InputError(
-                f"The policy {self.name} returned {len(answer):,} answers for {len(states):,} "
+                f"The policy {self.name!r} returned {len(answer):,} answers for {len(states):,} "
                 f"states. {_FORMS}"
             )
         # The frame's own index in another order says which row each answer is for. Any other
@@ -177,18 +152,18 @@ class FunctionSource(Source):
             return pd.Series(array)
         if array.ndim == 2:
             raise InputError(
-                f"The policy {self.name} returned an array of shape {array.shape}, which does not "
-                "say which column is which action. Name them, as in "
+                f"The policy {self.name!r} returned an array of shape {array.shape}, which does "
+                "not say which column is which action. Name them, as in "
                 "pd.DataFrame(probabilities, columns=model.classes_)."
             )
-        raise InputError(f"The policy {self.name} returned a {type(answer).__name__}. {_FORMS}")
+        raise InputError(f"The policy {self.name!r} returned a {type(answer).__name__}. {_FORMS}")
 
     def _from_names(self, names: Any, actions: Sequence[str]) -> Floats:
         try:
             codes, distinct = pd.factorize(names)
         except TypeError:
             raise InputError(
-                f"The policy {self.name} returned a {type(names.iloc[0]).__name__} for each row. "
+                f"The policy {self.name!r} returned a {type(names.iloc[0]).__name__} for each row. "
                 f"{_FORMS}"
             ) from None
         index = self._action_index(list(distinct), actions)
@@ -203,14 +178,14 @@ class FunctionSource(Source):
             numbers: NDArray[Any] = answer.to_numpy(dtype=np.float64, na_value=np.nan)
         except (TypeError, ValueError):
             raise InputError(
-                f"The policy {self.name} returned a DataFrame that holds something other than "
+                f"The policy {self.name!r} returned a DataFrame that holds something other than "
                 f"numbers. {_FORMS}"
             ) from None
         used = np.flatnonzero((numbers != 0).any(axis=0))
         index = self._action_index([answer.columns[each] for each in used], actions)
         if len(set(index)) < len(index):
             raise InputError(
-                f"The policy {self.name} returned two columns for the action "
+                f"The policy {self.name!r} returned two columns for the action "
                 f"{actions[int(np.bincount(index).argmax())]!r}. Give each action one."
             )
         found = np.zeros((len(answer), len(actions)))
@@ -223,12 +198,37 @@ class FunctionSource(Source):
             index = match_action(name, vocabulary)
             if index is None:
                 raise InputError(
-                    f"The policy {self.name} takes the action {str(name)[:40]!r}, which the logs "
+                    f"The policy {self.name!r} takes the action {str(name)[:40]!r}, which the logs "
                     f"never show, so they cannot say what it earns. Their actions are "
                     f"{list_actions(actions)}. {_FORMS}"
                 )
             found.append(index)
         return np.array(found, dtype=np.int64)
+
+
+def _first_fault(found: Floats, mask: Bools, actions: Sequence[str]) -> tuple[int, str] | None:
+    """A state whose answer is no distribution over its possible actions, and what is wrong."""
+    totals, least, impossible = found.sum(axis=1), found.min(axis=1), (found > 0) & ~mask
+    valid = (np.abs(totals - 1) <= SUM_TOLERANCE) & (least >= 0) & ~impossible.any(axis=1)
+    if valid.all():
+        return None
+    index = int(valid.argmin())
+    if np.isnan(totals[index]):
+        text = "gives NaN or no action. Give every row an answer, also if a feature is missing"
+    elif impossible[index].any():
+        text = (
+            f"gives a probability to {actions[int(impossible[index].argmax())]!r}, which is not "
+            "among the row's possible_actions. Give the function a parameter named "
+            "possible_actions: it then gets that action mask as a DataFrame of booleans, with one "
+            "column an action"
+        )
+    else:
+        text = (
+            f"gives numbers that add up to {totals[index]:.4g}, with a least value of "
+            f"{least[index]:.4g}. Give probabilities that add up to 1, not scores, logarithms or "
+            "percentages"
+        )
+    return index, text
 
 
 def _takes_mask(function: PolicyFunction) -> bool:
