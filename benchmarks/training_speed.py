@@ -24,10 +24,12 @@ import torch
 import reagent_lite as rl
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
-from reagent_lite.pipeline.planning import Data, create_run
-from reagent_lite.pipeline.train import lead
 from reagent_lite.timeline import open_transitions
-from reagent_lite.training.devices import Team, pick_device
+from reagent_lite.training.distributed import ProcessGroup, pick_device
+from reagent_lite.training.loader import SplitDataset
+from reagent_lite.training.offline import train_main_rank
+from reagent_lite.training.planning import plan_offline
+from reagent_lite.training.run import Run
 
 BATCH = 256
 
@@ -39,15 +41,15 @@ def d3rlpy(python: str, work: Path, algorithm: str, width: int, steps: int) -> d
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def our_rate(data: Data, work: Path, width: int, steps: int, block: int) -> float:
+def our_rate(data: SplitDataset, work: Path, width: int, steps: int, block: int) -> float:
     """Reading the rows, checks, checkpoints and TensorBoard events are all inside the timing."""
     training = {"steps": steps, "n_step": 1, "block": block, "target_rate": 0.005}
     network = {"hidden": [width, width], "dueling": False}
     settings = rl.load_settings({"training": training, "network": network})
-    team = Team(device=pick_device("auto"))
-    run = create_run(work / "speed", data, settings, team)
+    group = ProcessGroup(device=pick_device("auto"))
+    run = Run.create(work / "speed", plan_offline(data, settings, group))
     began = time.perf_counter()
-    lead(run, data, team)
+    train_main_rank(run, data, group)
     seconds = time.perf_counter() - began
     assert not run.load_progress()[0].notes, "the run was stopped early"
     return steps / seconds
@@ -73,7 +75,7 @@ def speeds(python: str, work: Path, repeats: int) -> None:
     print("| network | d3rlpy | ours | ratio | ours, block 1 | product limit | share |")
     with open_transitions(work / "logs.parquet") as transitions:
         dataset = Dataset(transitions)
-        data = Data(dataset, split_episodes(dataset, rl.load_settings().split))
+        data = SplitDataset(dataset, split_episodes(dataset, rl.load_settings().split))
         for width, steps in [(64, 5000), (256, 3000)]:
             rounds = [
                 (

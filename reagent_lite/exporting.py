@@ -1,46 +1,68 @@
 """A checkpoint to an ONNX bundle, checked against torch on logged rows."""
 
+import io
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import torch
+from torch import Tensor, nn
 
 from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.choices import Choices
-from reagent_lite.errors import ModelError
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.errors import InputError, ModelError
+from reagent_lite.normalization import Normalization
 from reagent_lite.output import atomic_folder
-from reagent_lite.training.model import PolicyNetwork
+from reagent_lite.training.encoder import EncoderFactory, check_trainable, is_close
+from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import Checkpoint
-from reagent_lite.training.run import Run
+from reagent_lite.training.policy import PolicyNetwork
+from reagent_lite.training.run import Run, probe_of
 
 _OPSET = 18
 _TOLERANCE = 1e-4  # relative; float32 sums in another order differ by about 1e-6
+_EXPORTER_LOGGERS = (
+    "torch.onnx",
+    "torch.export",
+    "torch._dynamo",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 
 def export_checkpoint(
     run: Run, checkpoint: Checkpoint, output: Path, exploration: Exploration
 ) -> BundleManifest:
-    policy, settings = run.policy(checkpoint), run.plan.settings
+    """Write a bundle. Without the code of a custom encoder, the run's stored graph is used."""
+    seen, policy = run.seen(), None
+    graph = run.load_graph(checkpoint) if run.lacks_encoder else None
+    if graph is None:
+        policy = run.policy(checkpoint)
+        graph = to_onnx(policy)
+    recipe, settings = run.plan.recipe(checkpoint.recipe), run.plan.settings
     with atomic_folder(output, is_bundle) as scratch:
         manifest = write_bundle(
             scratch,
-            to_onnx(policy),
-            inputs=policy.inputs.schema,
+            graph,
+            inputs=run.plan.normalization.inputs,
             exploration=exploration,
-            algorithm=policy.recipe.algorithm,
+            algorithm=recipe.algorithm,
             gamma=settings.gamma,
             time_unit=settings.time_unit,
-            filter_threshold=policy.recipe.filter_threshold,
+            filter_threshold=recipe.filter_threshold,
             trained_on=run.plan.trained_on,
-            seen=run.seen(),
+            seen=seen,
         )
-        check_export(policy, Bundle(scratch), *run.probe())
+        if policy is not None:  # a stored graph was checked when it was made
+            check_export(policy, Bundle(scratch), *run.probe())
     return manifest
 
 
@@ -49,34 +71,7 @@ def to_onnx(policy: PolicyNetwork) -> bytes:
     # Unequal sizes above 1, since the exporter would freeze a size of 1 and tie equal ones.
     choices = Choices(offsets_of(np.array([2, 1, 2])), np.zeros((5, len(schema.action_features))))
     arguments = policy.arguments(np.zeros((3, len(schema.state_features))), choices)
-    batch, candidates = torch.export.Dim("batch"), torch.export.Dim("candidates")
-    outputs = ["mean"] if policy.recipe.continuous else ["q_values"]
-    if policy.recipe.filter_threshold is not None:
-        outputs.append("imitation")
-    chatter = logging.getLogger("torch.onnx")
-    level = chatter.level
-    chatter.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                policy,
-                tuple(arguments.values()),
-                input_names=list(arguments),
-                output_names=outputs,
-                dynamic_shapes=[{0: batch if n == "state" else candidates} for n in arguments],
-                opset_version=_OPSET,
-                dynamo=True,
-                verbose=False,
-            )
-    finally:
-        chatter.setLevel(level)
-    assert program is not None
-    model = program.model_proto
-    # The exporter's notes hold source paths, which would make equal weights give unequal bundles.
-    graph: Any = model.graph
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
-        part.ClearField("metadata_props")
-    return bytes(model.SerializeToString())
+    return _export(policy, arguments, policy.output_names)
 
 
 def check_export(
@@ -86,13 +81,79 @@ def check_export(
     first = None if choices is None else choices.take(np.array([0]))
     cases = [(states, choices), (states[:1], first), (np.full_like(states[:1], np.nan), first)]
     for case in cases:
-        pairs = zip(policy.outputs(*case), bundle.outputs(*case), strict=True)
-        for place, (wanted, got) in enumerate(pairs):
-            unit = policy.scale.spread if place == 0 and choices is not None else 1.0
-            gap = np.abs(wanted - got).max()
-            if not gap <= _TOLERANCE * (unit + np.abs(wanted).max()):
+        outputs = policy.output_names, policy.outputs(*case), bundle.outputs(*case)
+        for name, expected, actual in zip(*outputs, strict=True):
+            unit = policy.scale.spread if name == "q_values" else 1.0
+            gap = np.abs(expected - actual).max()
+            if not gap <= _TOLERANCE * (unit + np.abs(expected).max()):
                 raise ModelError(
                     f"The exported graph differs from the trained network by {gap:.3g} on logged "
                     "rows, so no bundle was written. Check the versions of torch, onnxscript and "
                     "onnxruntime against constraints.txt."
                 )
+
+
+def check_encoder(
+    factory: EncoderFactory, normalization: Normalization, sample: Episodes, batch_size: int
+) -> None:
+    """Refuse, before any training, a custom encoder that could not be trained or served."""
+    logged, _ = probe_of(sample)
+    all_missing = np.full_like(logged[:1], np.nan)
+    states = Inputs(normalization).normalize_states(np.concatenate([all_missing, logged]))
+    with torch.random.fork_rng([]):
+        module = check_trainable(factory, states, batch_size)
+    mend = (
+        "Use operations that torch.onnx.export supports, with no branch on a tensor's values, and "
+        "with `x.shape[0]` rather than `len(x)` for the batch size."
+    )
+    batches = [states, states[:1]]
+    try:
+        graph = _export(module, {"state": torch.zeros(3, states.shape[1])}, ["features"])
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # it would print what it raises
+        session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        outputs = [session.run(None, {"state": batch.numpy()})[0] for batch in batches]
+    except Exception as error:  # the exporter's and ONNX Runtime's errors share no other base
+        cause = " ".join(str(error.__cause__ or error).strip().splitlines()[:1])[:300]
+        raise InputError(f"The encoder cannot be exported to ONNX ({cause}). {mend}") from error
+    with torch.no_grad():
+        for batch, output in zip(batches, outputs, strict=True):
+            if not is_close(torch.from_numpy(output), module(batch.clone())):
+                raise InputError(f"The encoder gives other outputs in ONNX than in torch. {mend}")
+
+
+def _export(module: nn.Module, arguments: dict[str, Tensor], output_names: list[str]) -> bytes:
+    batch, candidates = torch.export.Dim("batch"), torch.export.Dim("candidates")
+    with _quiet_exporter():
+        program = torch.onnx.export(
+            module,
+            tuple(arguments.values()),
+            input_names=list(arguments),
+            output_names=output_names,
+            dynamic_shapes=[{0: batch if name == "state" else candidates} for name in arguments],
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    # The exporter's notes hold source paths, which would make equal weights give unequal bundles.
+    graph: Any = model.graph
+    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        part.ClearField("metadata_props")
+    return bytes(model.SerializeToString())
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It warns of packages that are not needed, and prints whole graphs when it fails."""
+    loggers = [logging.getLogger(name) for name in _EXPORTER_LOGGERS]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

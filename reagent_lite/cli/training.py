@@ -1,5 +1,6 @@
 """Commands that train, tune and export."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,8 @@ import typer
 
 from reagent_lite.cli.app import Config, Data, Overrides, app
 from reagent_lite.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 RunFolder = Annotated[Path, typer.Option("--output", metavar="RUN", help="The run's folder.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")]
@@ -22,7 +25,7 @@ def train(
     offline: Annotated[bool, typer.Option("--offline", help="Learn from DATA.")] = False,
     online: Annotated[bool, typer.Option("--online", help="Learn against --env.")] = False,
     env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium environment.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with a broken-off run.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
     overwrite: Overwrite = False,
     devices: Annotated[int, typer.Option(help="GPUs, or CPU processes where there are none.")] = 1,
     init: Annotated[
@@ -52,7 +55,7 @@ def train(
         if resume or devices != 1:
             raise InputError(
                 "--online trains on one device and cannot --resume, since an environment's state "
-                "is not saved. To go on from an earlier run, use --init."
+                "is not saved. To continue from an earlier run, use --init."
             )
         from reagent_lite.pipeline.online import train_online
 
@@ -73,7 +76,7 @@ def tune(
     config: Config = None,
     overrides: Overrides = None,
 ) -> None:
-    """Search settings, scored by CPE. The same command goes on with a broken-off search."""
+    """Search settings, scored by CPE. The same command continues an interrupted search."""
     from reagent_lite.settings import load_settings
 
     settings = load_settings(config, overrides or ())
@@ -107,12 +110,11 @@ def export(
     overrides: Overrides = None,
 ) -> None:
     """Write a bundle from a checkpoint, or with other exploration."""
-    from reagent_lite.console import note
     from reagent_lite.pipeline.export import export as export_run
     from reagent_lite.settings import load_settings
 
     settings = load_settings(config, overrides or ())
     manifest = export_run(run, output, checkpoint=checkpoint, settings=settings)
-    note(f"Wrote model version {manifest.model_version} to {output}.")
+    _log.info("Wrote model version %s to %s.", manifest.model_version, output)
     if checkpoint or settings.policy.model_dump(exclude_none=True):
-        note("The run's report is of the run's own policy. Use `evaluate` for this one.")
+        _log.info("The run's report is of the run's own policy. Use `evaluate` for this one.")

@@ -1,46 +1,93 @@
-"""Choosing among a run's checkpoints, by CPE on the validation episodes."""
+"""From a trained run to its policy: choose a checkpoint, export it, and report on it."""
 
+import logging
+import shutil
 from collections.abc import Sequence
 
 import numpy as np
 
-from reagent_lite.cpe.selection import Score, score_policies
+from reagent_lite.bundle.manifest import GRAPH_FILE
+from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
+from reagent_lite.cpe.selection import Score, choose, score_policies
 from reagent_lite.data.convert import to_episodes
-from reagent_lite.pipeline.planning import Data
-from reagent_lite.training.plan import Checkpoint, Progress
+from reagent_lite.exporting import export_checkpoint
+from reagent_lite.output import atomic_file, scratch_folder
+from reagent_lite.pipeline.evaluate import evaluate_bundle
+from reagent_lite.training.loader import SplitDataset
+from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.run import Run
 
+_log = logging.getLogger(__name__)
 _MAX_ROWS = 200_000  # the choice gains little from more, and each policy is scored on them all
 
 
-def in_order_of_preference(run: Run, progress: Progress) -> list[Checkpoint]:
-    """The order that stands without evidence: the longest trained first, by recipe.
-
-    A recipe that later diverged was already on its way, so it counts only if all of them did.
-    """
-    sound = [each for each in progress.checkpoints if each.recipe not in progress.stopped]
-    names = [recipe.name for recipe in run.plan.recipes]
-
-    def place(checkpoint: Checkpoint) -> tuple[float, int]:
-        done = checkpoint.step / run.plan.recipe(checkpoint.recipe).steps
-        return -done, names.index(checkpoint.recipe)
-
-    return sorted(sound or progress.checkpoints, key=place)
+def choose_checkpoint(run: Run, data: SplitDataset) -> list[Candidate]:
+    """Choose by off-policy evaluation on the validation episodes, and record the choice."""
+    checkpoints = run.checkpoints_by_preference()
+    _log.info("Choosing among %d checkpoints on the validation episodes.", len(checkpoints))
+    scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
+    chosen = checkpoints[choose(scores)]
+    run.save_choice(chosen)
+    return [
+        Candidate(**each.model_dump(), value=score.value, low=score.low, chosen=each == chosen)
+        for each, score in zip(checkpoints, scores, strict=True)
+    ]
 
 
-def score_checkpoints(checkpoints: Sequence[tuple[Run, Checkpoint]], data: Data) -> list[Score]:
-    """The runs share their inputs and what is estimated. The test episodes play no part."""
-    run = checkpoints[0][0]
-    dataset, settings = data.dataset, run.plan.settings
+def score_checkpoints(
+    checkpoints: Sequence[tuple[Run, Checkpoint]], data: SplitDataset
+) -> list[Score]:
+    """The runs must share their inputs and what is estimated. The test episodes play no part."""
+    plan = checkpoints[0][0].plan
+    dataset, settings, normalization = data.dataset, plan.settings, plan.normalization
     rows = min(_MAX_ROWS, dataset.rows_that_fit(settings.memory_gb))
     scored = dataset.sample(data.parts.validation, rows // 2)
     used = scored | dataset.sample(data.parts.train, max(rows - dataset.rows(scored), 1))
-    normalization = run.plan.normalization
     episodes = to_episodes(dataset.read(used), normalization.inputs)
     policies = [
-        own.policy(checkpoint).action_probabilities(
-            episodes.states, episodes.choices, own.plan.exploration
+        run.policy(checkpoint).action_probabilities(
+            episodes.states, episodes.choices, run.plan.exploration
         )
-        for own, checkpoint in checkpoints
+        for run, checkpoint in checkpoints
     ]
     return score_policies(episodes, np.asarray(scored[used]), policies, normalization, settings)
+
+
+def export_and_evaluate(run: Run, data: SplitDataset, candidates: list[Candidate]) -> Report:
+    """Export the chosen checkpoint, and evaluate that very bundle on the test episodes."""
+    bundle = export_chosen(run)
+    _log.info("Evaluating it on the test episodes.")
+    # A value model fitted on the training episodes would share the noise that the policy learned.
+    report = evaluate_bundle(
+        data.dataset, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
+    )
+    return save_report(run, report, candidates)
+
+
+def export_chosen(run: Run) -> Bundle:
+    checkpoint = run.checkpoint()
+    _log.info("Exporting %s.", checkpoint.name)
+    export_checkpoint(run, checkpoint, run.folder / "policy", run.plan.exploration)
+    bundle = Bundle(run.folder)
+    if run.has_encoder:
+        run.save_graph(checkpoint, bundle.read(GRAPH_FILE))
+    return bundle
+
+
+def save_report(run: Run, report: Report, candidates: list[Candidate]) -> Report:
+    """Add how the policy was trained, and write the report into the run."""
+    progress, _ = run.load_progress()
+    summary = TrainingSummary(
+        algorithm=run.plan.recipes[0].algorithm,
+        curves=progress.curves,
+        candidates=candidates,
+        notes=progress.notes,
+    )
+    report = report.model_copy(update={"training": summary})
+    with scratch_folder() as scratch:
+        write_report(scratch, report)
+        for file in sorted(scratch.iterdir()):
+            with atomic_file(run.folder / file.name) as partial:
+                shutil.copyfile(file, partial)
+    return report

@@ -4,22 +4,40 @@ from pathlib import Path
 
 from reagent_lite.bundle.manifest import BundleManifest
 from reagent_lite.exporting import export_checkpoint
-from reagent_lite.output import PathLike
+from reagent_lite.output import PathLike, claim
 from reagent_lite.settings import SettingsLike, load_settings
+from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.plan import exploration_of
 from reagent_lite.training.run import Run
 
 
 def export(
-    run: PathLike, output: PathLike, *, checkpoint: str | None = None, settings: SettingsLike = None
+    run: PathLike,
+    output: PathLike,
+    *,
+    checkpoint: str | None = None,
+    settings: SettingsLike = None,
+    encoder: EncoderFactory | None = None,
 ) -> BundleManifest:
-    """Write a bundle of the run's chosen checkpoint, or of the one named.
+    """Write a bundle of one of a run's checkpoints.
 
-    Of `settings` only `policy` counts; without it the run's own exploration is kept.
+    Args:
+        run: The folder that training wrote.
+        output: The bundle's folder.
+        checkpoint: A name such as `dqn-1step-5000`. By default, the one that the run chose.
+        settings: Only `policy` is read, for the exploration. By default the run's own is kept.
+        encoder: The factory of the run's custom encoder. The chosen checkpoint does not need it.
+
+    Returns:
+        The bundle's manifest, with its `model_version`.
+
+    Example:
+        >>> rl.export("runs/first", "runs/explorer", settings={"policy.epsilon": 0.2})
     """
-    source = Run(run)
     policy = load_settings(settings).policy
-    if not policy.model_dump(exclude_none=True):
-        policy = source.plan.settings.policy
-    exploration = exploration_of(policy, source.plan.normalization.inputs.action_kind)
-    return export_checkpoint(source, source.checkpoint(checkpoint), Path(output), exploration)
+    with claim(output):
+        source = Run(run, encoder)
+        if not policy.model_dump(exclude_none=True):
+            policy = source.plan.settings.policy
+        exploration = exploration_of(policy, source.plan.normalization.inputs.action_space)
+        return export_checkpoint(source, source.checkpoint(checkpoint), Path(output), exploration)

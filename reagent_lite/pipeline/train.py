@@ -1,164 +1,158 @@
 """`reagent-lite train --offline`: train, choose, export, evaluate."""
 
-import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.console import note
-from reagent_lite.cpe.report import (
-    HTML_FILE,
-    JSON_FILE,
-    Candidate,
-    Report,
-    TrainingSummary,
-    write_report,
-)
-from reagent_lite.cpe.selection import choose
+from reagent_lite.cpe.report import HTML_FILE, JSON_FILE, Report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
-from reagent_lite.errors import InputError, ModelError
-from reagent_lite.exporting import export_checkpoint
-from reagent_lite.output import PathLike, check_replaceable
-from reagent_lite.pipeline.choosing import in_order_of_preference, score_checkpoints
-from reagent_lite.pipeline.evaluate import check_guardrails, evaluate_bundle
-from reagent_lite.pipeline.planning import Data, check_resumable, create_run, resumed_settings
+from reagent_lite.errors import InputError
+from reagent_lite.exporting import check_encoder
+from reagent_lite.output import PathLike, check_replaceable, claim, contents, scratch_folder
+from reagent_lite.pipeline.choosing import choose_checkpoint, export_and_evaluate
+from reagent_lite.pipeline.evaluate import check_guardrails
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
-from reagent_lite.training import loop
-from reagent_lite.training.devices import Team, launched_by_torchrun, pick_device, torchrun_team
-from reagent_lite.training.feed import Feed, without_outliers
-from reagent_lite.training.journal import Journal
-from reagent_lite.training.plan import Checkpoint
-from reagent_lite.training.ranks import follow, local_team
-from reagent_lite.training.run import Run, is_run
+from reagent_lite.training.distributed import (
+    ProcessGroup,
+    launched_by_torchrun,
+    pick_device,
+    torchrun_group,
+)
+from reagent_lite.training.encoder import EncoderFactory, import_path
+from reagent_lite.training.launcher import local_group
+from reagent_lite.training.loader import SplitDataset
+from reagent_lite.training.offline import train_main_rank, train_worker_rank
+from reagent_lite.training.planning import check_resumable, plan_offline, resumed_settings
+from reagent_lite.training.run import Draft, Run, is_run, remove_partial_files
 
 DEMO_LOGS = "demo-logs.parquet"
+
+_log = logging.getLogger(__name__)
 _OURS = {"checkpoints", "config.yaml", "policy", "tensorboard", JSON_FILE, HTML_FILE, DEMO_LOGS}
 
 
 def train_offline(
     data: LogSource,
-    output: PathLike,
+    output: PathLike | None = None,
     *,
     settings: SettingsLike = None,
     resume: bool = False,
     overwrite: bool = False,
     devices: int = 1,
     init: PathLike | None = None,
+    encoder: EncoderFactory | None = None,
 ) -> Report | None:
-    """Learn a policy from logs, and write the run with its bundle and its report to `output`.
+    """Learn a policy from logs, export it, and evaluate it on held-out episodes.
 
-    `init` is an earlier run whose weights and normalization to start from. Under `torchrun` every
-    rank calls this; rank 0 returns the report and the others return None.
+    Args:
+        data: Logs (files, folders, globs or a DataFrame), or transitions from `build_timeline`.
+        output: The run's folder, which gets the bundle, the report and the checkpoints. Without it
+            only the report is returned, and the policy is not kept.
+        settings: A YAML file, a mapping or `Settings`.
+        resume: Continue the run in `output`, if there is one.
+        overwrite: Replace the run in `output`, if there is one.
+        devices: How many GPUs to train on, or CPU processes where there are none.
+        init: An earlier run whose weights and normalization to start from.
+        encoder: A function that takes the width of the normalized state, and returns a torch
+            module from [batch, width] to [batch, features]. It is trained and exported with the
+            networks. Pass it again to resume the run, or to use it as `init`.
+
+    Returns:
+        The report. Under `torchrun` every rank calls this, and all but rank 0 get None.
+
+    Example:
+        >>> def make_encoder(width):
+        ...     return torch.nn.Sequential(torch.nn.Linear(width, 128), torch.nn.GELU())
+        >>> report = rl.train_offline("logs.parquet", "runs/first", encoder=make_encoder)
+        >>> report.verdict
+        'ship'
     """
-    folder, given = Path(output), load_settings(settings)
-    if devices < 1 or (devices > 1 and launched_by_torchrun()):
-        raise InputError("--devices must be at least 1, and under torchrun it must be left out.")
-    with ExitStack() as whole, ExitStack() as together:
-        team = None
+    settings = load_settings(settings)
+    _check_arguments(output, resume, devices, encoder)
+    with ExitStack() as stack, ExitStack() as ranks:
+        group = None
         if launched_by_torchrun():
-            team = together.enter_context(torchrun_team(given.training.device))
-            if not team.leads:
-                follow(team, data)
+            group = ranks.enter_context(torchrun_group(settings.training.device))
+            if not group.is_main:
+                train_worker_rank(data, group, encoder)
                 return None
-        run = Run(folder) if resume and is_run(folder) else None
-        if run:
-            given = resumed_settings(run.plan.stated, given, folder)
+        folder = stack.enter_context(run_folder(output))
+        run = earlier = None
+        if resume and is_run(folder):
+            run = open_for_training(folder, encoder)
+            settings = resumed_settings(run.plan.stated, settings, folder)
         else:
             check_output(folder, overwrite)
-        earlier = Run(init) if init is not None and not run else None
-        transitions = whole.enter_context(open_transitions(data, given))
+            earlier = None if init is None else open_for_training(init, encoder)
+
+        transitions = stack.enter_context(open_transitions(data, settings))
         dataset = Dataset(transitions)
-        check_guardrails(given, dataset.manifest.table.metrics)
-        split = Data(dataset, split_episodes(dataset, given.split))
-        intended = team or Team(0, devices, pick_device(given.training.device, 0, devices))
+        check_guardrails(settings, dataset.manifest.table.metrics)
+        split = SplitDataset(dataset, split_episodes(dataset, settings.split))
+        device = settings.training.device
+        planned_group = group or ProcessGroup(0, devices, pick_device(device, 0, devices))
         if run:
-            check_resumable(run.plan, dataset.manifest.fingerprint, intended.size, folder)
+            check_resumable(run, dataset, planned_group.size)
         else:
-            run = create_run(folder, split, given, intended, earlier)
-        whole.enter_context(run.writing())
-        if team is None:
-            team = together.enter_context(
-                local_team(devices, given.training.device, transitions.path)
-            )
+            run = create_run(folder, plan_offline(split, settings, planned_group, earlier), encoder)
+
+        group = group or ranks.enter_context(
+            local_group(devices, device, transitions.path, encoder)
+        )
         counts = ", ".join(f"{count:,} {part}" for part, count in split.parts.counts().items())
-        note(f"Training on {team.size} x {team.device.type}. Episodes: {counts}.")
-        lead(run, split, team)
-        together.close()
-        return conclude(run, split, choose_checkpoint(run, split))
+        _log.info("Training on %d x %s. Episodes: %s.", group.size, group.device.type, counts)
+        train_main_rank(run, split, group)
+        ranks.close()
+        return export_and_evaluate(run, split, choose_checkpoint(run, split))
+
+
+@contextmanager
+def run_folder(output: PathLike | None) -> Iterator[Path]:
+    """The output, locked against other commands; or a temporary folder if there is none."""
+    if output is None:
+        with scratch_folder() as scratch:
+            yield scratch / "run"
+        return
+    with claim(output):
+        if is_run(Path(output)):
+            remove_partial_files(Path(output))
+        yield Path(output)
 
 
 def check_output(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder that holds other files, or a run unless it may be overwritten."""
     check_replaceable(folder, is_run)
     if is_run(folder):
         if not overwrite:
             raise InputError(
-                f"{folder} already holds a run. Choose another folder, go on with it (--resume), "
+                f"{folder} already holds a run. Choose another folder, continue it (--resume), "
                 "or replace it (--overwrite)."
             )
-        with Run(folder).writing():  # refuses a run that is still training
-            check_replaceable(folder, lambda _: {each.name for each in folder.iterdir()} <= _OURS)
+        check_replaceable(folder, lambda _: contents(folder) <= _OURS)
 
 
-def lead(
-    run: Run, data: Data, team: Team, on_checkpoint: Callable[[Checkpoint], None] | None = None
+def open_for_training(folder: PathLike, encoder: EncoderFactory | None) -> Run:
+    run = Run(folder, encoder)
+    run.require_encoder()
+    return run
+
+
+def create_run(folder: Path, draft: Draft, encoder: EncoderFactory | None) -> Run:
+    if encoder is not None:
+        smallest_batch = draft.plan.recipes[0].batch_size // draft.plan.ranks
+        check_encoder(encoder, draft.plan.normalization, draft.sample, smallest_batch)
+    return Run.create(folder, draft, encoder)
+
+
+def _check_arguments(
+    output: PathLike | None, resume: bool, devices: int, encoder: EncoderFactory | None
 ) -> None:
-    """Rank 0's part in training."""
-    team.from_leader(run.plan.model_dump_json())
-    train = without_outliers(data.dataset, data.parts.train, run.plan.settings)
-    with closing(Journal(run, on_checkpoint)) as journal:
-        loop.train(run.plan, Feed(data.dataset, train, run.plan, team), team, journal)
-    if not journal.progress.checkpoints:
-        raise ModelError(f"No policy was exported. {' '.join(journal.progress.notes)}")
-
-
-def choose_checkpoint(run: Run, data: Data) -> list[Candidate]:
-    progress, _ = run.load_progress()
-    checkpoints = in_order_of_preference(run, progress)
-    note(f"Choosing among {len(checkpoints)} checkpoints on the validation episodes.")
-    scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
-    progress.chosen = checkpoints[choose(scores)]
-    run.save_progress(progress)
-    return [
-        Candidate(
-            **each.model_dump(), value=score.value, low=score.low, chosen=each == progress.chosen
-        )
-        for each, score in zip(checkpoints, scores, strict=True)
-    ]
-
-
-def conclude(run: Run, data: Data, candidates: list[Candidate]) -> Report:
-    """Export the chosen checkpoint, and evaluate that very bundle on the test episodes."""
-    bundle = export_chosen(run)
-    note("Evaluating it on the test episodes.")
-    # A value model of the training episodes would share the noise that the policy has learnt.
-    report = evaluate_bundle(
-        data.dataset, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
-    )
-    return finish_report(run, report, candidates)
-
-
-def export_chosen(run: Run) -> Bundle:
-    checkpoint = run.checkpoint()
-    note(f"Exporting {checkpoint.name}.")
-    export_checkpoint(run, checkpoint, run.folder / "policy", run.plan.exploration)
-    return Bundle(run.folder)
-
-
-def finish_report(run: Run, report: Report, candidates: list[Candidate]) -> Report:
-    """Add how the policy was trained, and put the report into the run."""
-    progress, _ = run.load_progress()
-    summary = TrainingSummary(
-        algorithm=run.plan.recipes[0].algorithm,
-        curves=progress.curves,
-        candidates=candidates,
-        notes=progress.notes,
-    )
-    report = report.model_copy(update={"training": summary})
-    with tempfile.TemporaryDirectory(suffix=".partial", prefix=".", dir=run.folder) as scratch:
-        write_report(scratch, report)
-        for file in Path(scratch).iterdir():
-            file.replace(run.folder / file.name)
-    return report
+    if devices < 1 or (devices > 1 and launched_by_torchrun()):
+        raise InputError("--devices must be at least 1, and under torchrun it must be left out.")
+    if resume and output is None:
+        raise InputError("resume needs `output`, the folder of the run to continue.")
+    if devices > 1 and encoder is not None:
+        import_path(encoder)  # refuses a factory that the other ranks could not import

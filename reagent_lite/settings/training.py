@@ -1,4 +1,4 @@
-"""Settings of the split, the networks and the learners."""
+"""Settings of the split, the networks and their training."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -36,40 +36,40 @@ class Network(Section):
     atoms: int | None = Field(None, ge=2)
     """The atoms of C51 (51), or the quantiles of QR-DQN (16) or IQN (8)."""
     noisy: bool | None = None
-    """Online only: explore with noisy nets in place of epsilon."""
+    """Online only: explore with noisy nets instead of epsilon."""
 
 
 class Training(Section):
-    """The learner and its loop. Null is the algorithm's choice, from the data."""
+    """The algorithm and its training loop. Null is the algorithm's choice, from the data."""
 
     steps: PositiveInt | None = None
     """Gradient updates, for each recipe that is tried."""
     batch_size: PositiveInt = 256
-    """Rows an update, over all devices."""
+    """Rows per update, over all devices."""
     learning_rate: PositiveFloat | None = None
     """Adam's rate at the start. It falls to zero along a cosine."""
     weight_decay: NonNegativeFloat | None = None
     """AdamW's decoupled decay."""
     target_rate: float | None = Field(None, gt=0, le=1)
-    """How far the averaged (target) weights move toward the trained ones for each update."""
+    """Polyak rate (tau): how far the target network moves toward the online one per update."""
     block: PositiveInt | None = None
     """Updates whose batches and targets are prepared at once; 1 is the textbook algorithm."""
     n_step: PositiveInt | None = None
     """Logged steps summed before bootstrapping. Null tries several, and CPE chooses."""
     double: bool | None = None
-    """Double Q-learning: the trained weights pick the next action, the averaged ones value it."""
+    """Double Q-learning: the online network picks the next action, the target network values it."""
     target: Literal["max", "sarsa"] | None = None
     """Bootstrap from the best next action, or from the logged one."""
     prioritized: bool | None = None
-    """Draw rows in proportion to their error, with importance weights."""
+    """Prioritized replay: sample rows by their TD error, with importance weights."""
     safeguard: Literal["none", "cql", "bcq", "bc"] | None = None
-    """What keeps the policy near the logs. Null also tries one where they are narrow."""
+    """What keeps the policy near the behavior policy. Null tries one where that is narrow."""
     cql_weight: PositiveFloat | None = None
-    """The weight of the conservative term, with values in units of their spread."""
+    """The weight of CQL's penalty, with values in units of the returns' standard deviation."""
     bcq_threshold: float | None = Field(None, gt=0, le=1)
-    """An action stays in play if the logger takes it this often, relative to its favourite."""
+    """BCQ keeps an action whose behavior probability is this fraction of the greatest."""
     bc_weight: PositiveFloat | None = None
-    """Continuous actions: the weight of staying near the logged action, against the value."""
+    """Continuous actions: the weight of TD3+BC's behavior cloning term, against the value."""
     action_ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
     """Continuous actions: `[low, high]` by action feature; by default the logged range."""
     max_length_quantile: float = Field(1.0, gt=0, le=1)
@@ -77,7 +77,7 @@ class Training(Section):
     candidates: PositiveInt = 4
     """Checkpoints of each recipe that CPE chooses among: at all, 1/2, 1/4, ... of the steps."""
     checkpoint_every: PositiveInt = 1000
-    """Updates between the points that `--resume` can go on from."""
+    """Updates between the saved states that `--resume` can continue from."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs when there is one for each process."""
     cuda_graphs: bool = True
@@ -109,17 +109,17 @@ class Online(Section):
     epsilon_end: float = Field(0.05, ge=0, le=1)
     """Where the exploration settles."""
     epsilon_share: float = Field(0.3, gt=0, le=1)
-    """The share of the run over which it falls, in a straight line."""
+    """The share of the run over which it falls, linearly."""
     tests: PositiveInt = 10
-    """Times that the policy is tried in the environment. The best try is exported."""
+    """How often the greedy policy is tested. The checkpoint that tests best is exported."""
     test_episodes: PositiveInt = 20
-    """Episodes a try."""
+    """Episodes per test."""
     report_steps: int = Field(10_000, ge=100)
     """Fresh steps of the exported policy, on which the report is made."""
 
 
 class Range(Section):
-    """Numbers to search; whole ones if both ends are."""
+    """Numbers to search: integers if both ends are integers."""
 
     low: int | float
     high: int | float

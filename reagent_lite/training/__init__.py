@@ -1,1 +1,4 @@
-"""Learning a policy from transitions: networks, losses, one loop, checkpoints, devices."""
+"""Learning a policy from transitions.
+
+To follow one update, read `trainer.py`, then a file in `algorithms/`, then `losses.py`.
+"""

@@ -1,4 +1,4 @@
-"""The layers that networks are built from."""
+"""The layers that networks are built from, starting with the normalization of their inputs."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,7 +6,42 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from reagent_lite.training.heads import midpoints
+from reagent_lite.arrays import Floats
+from reagent_lite.data.actions import Parametric
+from reagent_lite.normalization import Normalization
+from reagent_lite.normalization.module import Normalizer
+
+_CHUNK = 8192  # rows normalized at once, which bounds the float64 intermediates
+
+
+class Inputs(nn.Module):
+    """Normalizes states and candidates. It has no weights, so each row passes it only once."""
+
+    def __init__(self, normalization: Normalization) -> None:
+        super().__init__()
+        self.schema = normalization.inputs
+        self.space = self.schema.action_space
+        self.state = Normalizer(normalization.state)
+        self.candidate = None
+        self.action_width = len(self.space.names or self.space.features)
+        """The number of discrete actions, or of values that describe an action."""
+        if isinstance(self.space, Parametric):
+            self.candidate = Normalizer(normalization.action)
+            self.action_width = self.candidate.width
+
+    def normalize_states(self, states: Floats) -> Tensor:
+        return _in_chunks(self.state, states)
+
+    def normalize_candidates(self, candidates: Floats) -> Tensor:
+        assert self.candidate is not None
+        return _in_chunks(self.candidate, candidates)
+
+
+def _in_chunks(normalizer: Normalizer, raw: Floats) -> Tensor:
+    normalized = torch.empty(len(raw), normalizer.width)
+    for start in range(0, len(raw), _CHUNK):
+        normalized[start : start + _CHUNK] = normalizer(torch.tensor(raw[start : start + _CHUNK]))
+    return normalized
 
 
 class NoisyLinear(nn.Linear):
@@ -36,12 +71,21 @@ def hidden_layers(widths: Sequence[int]) -> nn.Sequential:
 
 
 def last_layer(inputs: int, outputs: int, *, noisy: bool = False) -> nn.Linear:
-    """It starts near zero, which in the networks' units is the mean logged return."""
-    layer = (NoisyLinear if noisy else nn.Linear)(inputs, outputs)
+    """Its output starts near zero, which in the networks' units is the mean logged return."""
+    layer = NoisyLinear(inputs, outputs) if noisy else nn.Linear(inputs, outputs)
     with torch.no_grad():
         layer.weight.mul_(0.1)
         layer.bias.zero_()
     return layer
+
+
+def mlp(inputs: int, hidden: list[int], outputs: int) -> nn.Sequential:
+    return hidden_layers([inputs, *hidden]).append(last_layer(hidden[-1], outputs))
+
+
+def midpoints(count: int) -> Tensor:
+    """[count]: the evenly spaced fractions of QR-DQN's quantiles."""
+    return (torch.arange(count) + 0.5) / count
 
 
 class Readout(nn.Module):
@@ -58,7 +102,7 @@ class Readout(nn.Module):
 
 
 class ImplicitReadout(nn.Module):
-    """IQN's: the quantiles at `fractions` [B, atoms], by default evenly spaced ones."""
+    """IQN's readout: the quantiles at `fractions` [B, atoms], by default evenly spaced ones."""
 
     frequencies: Tensor
     midpoints: Tensor
@@ -75,3 +119,40 @@ class ImplicitReadout(nn.Module):
         embedded = self.embedding((fractions[..., None] * self.frequencies).cos())
         outputs: Tensor = self.linear(features[:, None] * (1 + embedded))
         return outputs.transpose(1, 2)
+
+
+class ScalarHead(nn.Module):
+    """A head says what an action's outputs [..., atoms] mean. Here there is one: the Q-value."""
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(-1)
+
+
+class CategoricalHead(nn.Module):
+    """C51: the outputs are the logits of evenly spaced returns from `low` to `high`."""
+
+    support: Tensor
+
+    def __init__(self, low: float, high: float, atoms: int) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+        self.register_buffer("support", torch.linspace(low, high, atoms), persistent=False)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support).sum(-1)
+
+
+class QuantileHead(nn.Module):
+    """QR-DQN and IQN: the outputs are quantiles of the return."""
+
+    midpoints: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.register_buffer("midpoints", midpoints(count), persistent=False)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+
+Head = ScalarHead | CategoricalHead | QuantileHead

@@ -1,34 +1,103 @@
-"""Everything that is decided before the first update. It is stored with the run."""
+"""What a run stores as JSON: its plan, fixed before the first update, and its progress."""
 
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel
 
+from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import TrainedOn
-from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.actions import ActionSpace
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings, load_settings
 from reagent_lite.settings.policy import PolicySettings
 from reagent_lite.training.recipes import Recipe
-from reagent_lite.training.scale import ValueScale
 
 FORMAT_VERSION = 1
 
 
-def exploration_of(policy: PolicySettings, kind: ActionKind) -> Exploration:
+class ValueScale(BaseModel, frozen=True):
+    """A value in the user's units is `offset + spread * output`. Ranges are in the user's units."""
+
+    offset: float
+    spread: float
+    feasible: tuple[float, float]
+    """No policy's value lies outside this."""
+    support: tuple[float, float]
+    """Where C51 puts its atoms: the logged returns, widened to leave room for a better policy."""
+
+    def to_network_units(self, value: float) -> float:
+        return (value - self.offset) / self.spread
+
+    def widened(self, other: "ValueScale") -> "ValueScale":
+        """The same units, which trained weights depend on, with a range that covers the other's."""
+        ends = (*self.feasible, *other.feasible)
+        return self.model_copy(update={"feasible": (min(ends), max(ends))})
+
+
+def returns_to_go(episodes: Episodes, discount: Floats) -> Floats:
+    """[N]: the discounted sum of the logged rewards from each row on, by doubling the window."""
+    total = episodes.reward.copy()
+    has_next_row = (episodes.next_state >= 0) & (episodes.next_state < episodes.rows)
+    factor = np.where(has_next_row, discount, 0.0)
+    reach = 1
+    while factor.any():
+        total[:-reach] += factor[:-reach] * total[reach:]
+        factor[:-reach] *= factor[reach:]
+        reach *= 2
+    return total
+
+
+def _horizon(discount: float, longest: int) -> float:
+    """Without discounting nothing bounds the return, so ten of the longest episodes stand in."""
+    return float(1 / (1 - discount)) if discount < 1 else 10.0 * longest
+
+
+def fit_scale(episodes: Episodes, discount: Floats, rewards: tuple[float, float]) -> ValueScale:
+    """`rewards` is the least and the greatest reward in all the logs."""
+    returns = returns_to_go(episodes, discount)
+    longest = int(np.diff(episodes.offsets).max())
+    usual = _horizon(discount[discount > 0].mean() if discount.any() else 0.0, longest)
+    # With time gaps, the one shortest gap would allow nearly anything.
+    horizon = min(_horizon(discount.max(), longest), 10 * usual)
+    low, high = min(rewards[0], rewards[0] * horizon), max(rewards[1], rewards[1] * horizon)
+    weights = None
+    if episodes.sample_weight is not None:
+        weights = episodes.sample_weight[episodes.episode_of_row]
+    mean = float(np.average(returns, weights=weights))
+    deviation = float(np.sqrt(np.average((returns - mean) ** 2, weights=weights)))
+    spread = deviation if deviation > 1e-6 * abs(mean) else abs(mean) or 1.0
+    # A truncated episode's return falls short of the whole by as much as the horizon is longer.
+    mostly_truncated = np.mean(~episodes.terminal) > 0.5
+    stretch = max(1.0, usual * len(episodes) / episodes.rows) if mostly_truncated else 1.0
+    # Not weighted: the support must also hold the returns of rows that have a small weight.
+    least, most = np.percentile(np.concatenate([returns, returns * stretch]), [0.01, 99.99])
+    margin = max(most - least, spread) / 2
+    support = max(low, least - margin), min(high, most + margin)
+    if support[1] <= support[0]:
+        support = mean - spread, mean + spread
+    return ValueScale(offset=mean, spread=spread, feasible=(low, high), support=support)
+
+
+def exploration_of(policy: PolicySettings, space: ActionSpace) -> Exploration:
+    """The exploration that the settings ask for, or else the default for this action space."""
+    if space.finite:
+        allowed, default = ["epsilon", "temperature"], Exploration(epsilon=0.02)
+    else:
+        allowed, default = ["noise"], Exploration(noise=0.1)
     given = policy.model_dump(exclude_none=True)
-    continuous = kind == "continuous"
     for key in given:
-        if (key == "noise") != continuous:
-            other = "policy.noise" if continuous else "policy.epsilon or policy.temperature"
-            raise InputError(f"policy.{key} does not apply to {kind} actions. Use {other}.")
-    return Exploration(**(given or ({"noise": 0.1} if continuous else {"epsilon": 0.02})))
+        if key not in allowed:
+            others = " or ".join(f"policy.{name}" for name in allowed)
+            raise InputError(f"policy.{key} does not apply to {space.kind} actions. Use {others}.")
+    return Exploration(**given) if given else default
 
 
 class Checkpoint(BaseModel, frozen=True):
-    """The averaged weights of one recipe after some updates: a candidate for export."""
+    """One recipe's target network after some updates: a candidate for export."""
 
     recipe: str
     step: int
@@ -57,7 +126,7 @@ class Plan(BaseModel, frozen=True):
 
     @property
     def exploration(self) -> Exploration:
-        return exploration_of(self.settings.policy, self.normalization.inputs.action_kind)
+        return exploration_of(self.settings.policy, self.normalization.inputs.action_space)
 
     def recipe(self, name: str) -> Recipe:
         return next(recipe for recipe in self.recipes if recipe.name == name)
@@ -67,12 +136,12 @@ class Progress(BaseModel):
     """How far a run has come."""
 
     recipe: int = 0
-    """The place of the recipe in training; past the last when all are done."""
+    """The index of the recipe in training; past the last when all are done."""
     step: int = 0
     checkpoints: list[Checkpoint] = []
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     """Recipe to quantity to (step, value)."""
     stopped: list[str] = []
-    """Recipes that went wrong. Their checkpoints are from before that."""
+    """Recipes that diverged. Their checkpoints are from before that."""
     notes: list[str] = []
     chosen: Checkpoint | None = None

@@ -1,8 +1,9 @@
-"""From settings and data to the few fully stated recipes that are trained.
+"""Default hyperparameters: from the settings and the data to the few recipes that are trained.
 
-No single recipe holds on all logs. Multi-step returns keep DQN stable far from the data but lean
-toward the logger; one-step returns do not lean; a safeguard matters only where the logger was
-narrow. So whatever the settings leave open is tried, and CPE on the validation episodes chooses.
+A recipe is a complete set of hyperparameters. No single one suits all logs. Multi-step returns keep
+DQN stable far from the data, but are biased toward the behavior policy; one-step returns are
+unbiased; a safeguard matters only where the behavior policy was narrow. So whatever the settings
+leave open is tried, and off-policy evaluation on the validation episodes chooses.
 """
 
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous, Discrete
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
@@ -23,11 +24,12 @@ ALGORITHMS: dict[ActionKind, tuple[str, ...]] = {
 """What each kind of action can be trained with; the first is the default."""
 
 _ARCHITECTURE = ("algorithm", "hidden", "dueling", "head", "atoms")
+_DEFAULT_ATOMS = {"scalar": 1, "c51": 51, "qr": 16, "iqn": 8}
 _MULTI_STEP = 4
 
 
 class Recipe(BaseModel, frozen=True):
-    """The settings of one learner, with nothing left open. See `settings.training`."""
+    """The settings of one training, with nothing left open. See `settings.training`."""
 
     algorithm: str
     hidden: list[int] = [64, 64]
@@ -52,64 +54,68 @@ class Recipe(BaseModel, frozen=True):
 
     @property
     def name(self) -> str:
-        guard = "" if self.safeguard == "none" else f"-{self.safeguard}"
-        if self.continuous and guard:
-            guard += f"{self.bc_weight if self.safeguard == 'bc' else self.cql_weight:g}"
-        return f"{self.algorithm}-{self.n_step}step{guard}"
-
-    @property
-    def continuous(self) -> bool:
-        return self.algorithm in ALGORITHMS["continuous"]
+        """Such as `dqn-4step-bcq`. It names the recipe's checkpoints."""
+        name = f"{self.algorithm}-{self.n_step}step"
+        if self.safeguard == "none":
+            return name
+        if not self._is_actor_critic:
+            return f"{name}-{self.safeguard}"
+        weight = self.bc_weight if self.safeguard == "bc" else self.cql_weight
+        return f"{name}-{self.safeguard}{weight:g}"
 
     @property
     def filter_threshold(self) -> float | None:
-        """Behaviour cloning is the filter that leaves only the logger's favourite."""
-        thresholds = {"bcq": self.bcq_threshold, "bc": 1.0}
-        return None if self.continuous else thresholds.get(self.safeguard)
+        """BCQ's threshold. At 1 only the behavior policy's likeliest action is left: cloning."""
+        if self._is_actor_critic:
+            return None
+        return {"bcq": self.bcq_threshold, "bc": 1.0}.get(self.safeguard)
+
+    @property
+    def _is_actor_critic(self) -> bool:
+        return self.algorithm in ALGORITHMS["continuous"]
 
 
-def stated(settings: Settings) -> dict[str, Any]:
-    """The parts of a recipe that the settings fix."""
-    given = settings.network.model_dump() | settings.training.model_dump()
-    return {k: v for k, v in given.items() if v is not None and k in Recipe.model_fields}
-
-
-def choose_algorithm(settings: Settings, kind: ActionKind) -> str:
-    allowed = ALGORITHMS[kind]
+def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
+    allowed = ALGORITHMS[space.kind]
     if settings.algorithm == "auto":
         return allowed[0]
     if settings.algorithm not in allowed:
         raise InputError(
-            f"algorithm={settings.algorithm} cannot learn {kind} actions. "
+            f"algorithm={settings.algorithm} cannot learn {space.kind} actions. "
             f"Use auto, or one of: {', '.join(allowed)}."
         )
     return settings.algorithm
 
 
-def make_recipe(settings: Settings, kind: ActionKind, **defaults: Any) -> Recipe:
-    """The algorithm's defaults, then the caller's, then what the settings state."""
-    algorithm = choose_algorithm(settings, kind)
-    parts: dict[str, Any] = {"algorithm": algorithm, "dueling": kind == "discrete"}
+def make_recipe(settings: Settings, space: ActionSpace, **defaults: Any) -> Recipe:
+    """The algorithm's defaults, overridden by the caller's, overridden by the settings."""
+    algorithm = choose_algorithm(settings, space)
+    values: dict[str, Any] = {"algorithm": algorithm, "dueling": isinstance(space, Discrete)}
     if algorithm == "rainbow":
-        parts |= {"head": "c51", "prioritized": True}
-    parts |= defaults | stated(settings)
-    steps = parts.get("steps", 10_000)
-    # A value travels one window back each time that the target network catches up, so short runs
-    # and short windows need it to catch up faster.
-    backups = 200 if parts.get("n_step", 1) == 1 else 50
-    if kind == "continuous":  # an actor finds a critic's errors, and each backup adds them up
+        values |= {"head": "c51", "prioritized": True}
+    values |= defaults | _fixed_by(settings)
+    steps = values.get("steps", 10_000)
+    # A reward propagates one n-step window back each time that the target network catches up, so
+    # short runs and short windows need it to catch up more often.
+    if not space.finite:  # an actor exploits a critic's errors, and each backup compounds them
         backups = 80
-    parts.setdefault("target_rate", min(1.0, backups / min(steps, 10_000)))
-    parts.setdefault("block", int(np.clip(steps // 400, 1, 16)))
-    parts.setdefault("atoms", {"c51": 51, "qr": 16, "iqn": 8}.get(parts.get("head", ""), 1))
-    recipe = Recipe(**parts)
-    _refuse_impossible(recipe, kind)
+    elif values.get("n_step", 1) == 1:
+        backups = 200
+    else:
+        backups = 50
+    values.setdefault("target_rate", min(1.0, backups / min(steps, 10_000)))
+    values.setdefault("block", int(np.clip(steps // 400, 1, 16)))
+    values.setdefault("atoms", _DEFAULT_ATOMS[values.get("head", "scalar")])
+    recipe = Recipe(**values)
+    _check_compatible(recipe, space)
     return recipe
 
 
-def continued(earlier: Recipe, settings: Settings, kind: ActionKind, **defaults: Any) -> Recipe:
-    """A recipe that starts from the earlier one's weights, and so has its networks."""
-    given = stated(settings)
+def warm_start_recipe(
+    earlier: Recipe, settings: Settings, space: ActionSpace, **defaults: Any
+) -> Recipe:
+    """A recipe that starts from the earlier one's weights, and so has its architecture."""
+    given = _fixed_by(settings)
     if settings.algorithm != "auto":
         given["algorithm"] = settings.algorithm
     for key in _ARCHITECTURE:
@@ -119,83 +125,106 @@ def continued(earlier: Recipe, settings: Settings, kind: ActionKind, **defaults:
                 f"not {given[key]}. Remove that setting, or train without --init."
             )
     kept = earlier.model_dump(exclude={"steps", "target_rate", "block", "noisy"})
-    return make_recipe(settings, kind, **kept | defaults)
+    return make_recipe(settings, space, **kept | defaults)
 
 
 def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Recipe]:
-    """The recipes to try on `rows` training rows, the one preferred without evidence first."""
+    """The recipes to try on `rows` training rows. Without evidence, the first is preferred."""
     if settings.network.noisy:
         raise InputError("network.noisy explores an environment, so it needs `train --online`.")
-    kind = sample.schema.action_kind
+    space = sample.schema.action_space
     steps = int(np.clip(40 * rows // settings.training.batch_size, 2000, 10_000))
     common: dict[str, Any] = {"steps": steps}
     tabular = states_recur(sample)
-    if not tabular:  # the fewer the rows, the sooner a network learns their noise by heart
+    if not tabular:  # the fewer the rows, the sooner a network overfits
         common["weight_decay"] = float(np.clip(20_000 / rows, 0.05, 3.0))
     sequential = bool((sample.next_state >= 0).any())
-    tries: list[dict[str, Any]]
-    if kind == "continuous":
-        guard = "cql" if settings.algorithm == "sac" else "bc"
-        light = {"safeguard": guard, "cql_weight": 0.02, "bc_weight": 0.02}
-        tries = [light]
-        guarded = light | {"cql_weight": 1.0, "bc_weight": 1.0}
+    variants: list[dict[str, Any]]
+    if space.finite:
+        if not sequential:
+            variants = [{"n_step": 1}]
+        elif tabular:
+            variants = [{"n_step": 1}, {"n_step": _MULTI_STEP}]
+        else:  # the multi-step recipe is for leaving the logged states, where smoothness pays
+            weight_decay = float(np.clip(80_000 / rows, 0.05, 3.0))
+            variants = [{"n_step": _MULTI_STEP, "weight_decay": weight_decay}, {"n_step": 1}]
+        conservative = variants[0] | {"safeguard": "bcq"}
     else:
-        windows = [_MULTI_STEP, 1] if sequential else [1]
-        tries = [{"n_step": window} for window in windows]
-        if tabular:
-            tries.reverse()
-        elif sequential:  # this recipe is for leaving the logged states, where smoothness pays
-            tries[0]["weight_decay"] = float(np.clip(80_000 / rows, 0.05, 3.0))
-        guarded = tries[0] | {"safeguard": "bcq"}
+        safeguard = "cql" if settings.algorithm == "sac" else "bc"
+        variants = [{"safeguard": safeguard, "cql_weight": 0.02, "bc_weight": 0.02}]
+        conservative = {"safeguard": safeguard, "cql_weight": 1.0, "bc_weight": 1.0}
     narrow = behavior_policy_is_narrow(sample)
-    if narrow is not False:
-        tries = [guarded, *tries] if narrow else [*tries, guarded]
-    recipes = (make_recipe(settings, kind, **common | defaults) for defaults in tries)
+    if narrow is None:
+        variants.append(conservative)
+    elif narrow:
+        variants.insert(0, conservative)
+    recipes = (make_recipe(settings, space, **common | variant) for variant in variants)
     return list({recipe.name: recipe for recipe in recipes}.values())
 
 
-def online_recipe(settings: Settings, kind: ActionKind, earlier: Recipe | None) -> Recipe:
-    """Recent logs come from the policy itself, so multi-step returns hardly lean."""
-    window = 1 if kind == "continuous" else _MULTI_STEP
-    defaults = {"steps": 20_000, "n_step": window, "weight_decay": 0.05}
+def online_recipe(settings: Settings, space: ActionSpace, earlier: Recipe | None) -> Recipe:
+    """Recent transitions come from the policy itself, so multi-step returns have little bias."""
+    n_step = _MULTI_STEP if space.finite else 1
+    defaults = {"steps": 20_000, "n_step": n_step, "weight_decay": 0.05}
     if earlier:
-        return continued(earlier, settings, kind, **defaults, learning_rate=3e-4)
-    return make_recipe(settings, kind, **defaults, noisy=settings.algorithm == "rainbow")
+        return warm_start_recipe(earlier, settings, space, **defaults, learning_rate=3e-4)
+    return make_recipe(settings, space, **defaults, noisy=settings.algorithm == "rainbow")
 
 
 def states_recur(sample: Episodes) -> bool:
     """Whether the logs visit the same states again and again, so that nothing is extrapolated."""
+    if sample.states.shape[1] == 0:
+        return True
     as_bytes = np.ascontiguousarray(sample.states).view(f"V{sample.states[0].nbytes}")
     return len(np.unique(as_bytes)) < len(as_bytes) / 10
 
 
 def behavior_policy_is_narrow(sample: Episodes) -> bool | None:
-    """Whether the logger kept to few of the possible actions; None if the logs do not say."""
-    if sample.choices is None:
-        densities = sample.propensity[np.isfinite(sample.propensity)]
+    """Whether it kept to few of the possible actions; None if the propensities do not say."""
+    space, known = sample.schema.action_space, np.isfinite(sample.propensity)
+    weights = None
+    if sample.sample_weight is not None:
+        weights = sample.sample_weight[sample.episode_of_row]
+    if isinstance(space, Continuous):
+        densities = sample.propensity[known]
         if (densities == 1).all():  # none, or placeholders
             return None
-        volume = np.prod([(f.high or 0) - (f.low or 0) for f in sample.schema.action_features])
-        return bool(np.median(densities) * volume > 2)
-    offered = np.diff(sample.choices.offsets)[: sample.rows]
-    known = np.isfinite(sample.propensity) & (offered > 1)
+        if weights is None:
+            median = np.median(densities)
+        else:
+            median = np.quantile(densities, 0.5, weights=weights[known], method="inverted_cdf")
+        return bool(median * np.prod(space.high - space.low) > 2)
+    assert sample.choices is not None
+    candidates = np.diff(sample.choices.offsets)[: sample.rows]
+    known &= candidates > 1
     if not known.any():
         return None
-    uniform = 1 / offered[known]
-    # 0 for a uniform logger and 1 for a deterministic one.
-    return bool(np.mean((sample.propensity[known] - uniform) / (1 - uniform)) > 0.5)
+    uniform = 1 / candidates[known]
+    # 0 for a uniform behavior policy, and 1 for a deterministic one.
+    determinism = (sample.propensity[known] - uniform) / (1 - uniform)
+    return bool(np.average(determinism, weights=None if weights is None else weights[known]) > 0.5)
 
 
-def _refuse_impossible(recipe: Recipe, kind: ActionKind) -> None:
-    impossible = {
-        "network.dueling": recipe.dueling and kind != "discrete",
-        "network.head": recipe.head != "scalar" and kind == "continuous",
-        "network.noisy": recipe.noisy and kind == "continuous",
-        "training.safeguard=bcq": recipe.safeguard == "bcq" and kind == "continuous",
-        "training.target=sarsa": recipe.target == "sarsa" and kind == "continuous",
-    }
-    for key, clashes in impossible.items():
-        if clashes:
-            raise InputError(f"The setting {key} does not apply to {kind} actions. Remove it.")
+def _fixed_by(settings: Settings) -> dict[str, Any]:
+    """The fields of a recipe that the settings fix."""
+    given = settings.network.model_dump(exclude_none=True)
+    given |= settings.training.model_dump(exclude_none=True)
+    return {key: value for key, value in given.items() if key in Recipe.model_fields}
+
+
+def _check_compatible(recipe: Recipe, space: ActionSpace) -> None:
+    is_misapplied = {"network.dueling": recipe.dueling and not isinstance(space, Discrete)}
+    if not space.finite:
+        is_misapplied |= {
+            "network.head": recipe.head != "scalar",
+            "network.noisy": recipe.noisy,
+            "training.safeguard=bcq": recipe.safeguard == "bcq",
+            "training.target=sarsa": recipe.target == "sarsa",
+        }
+    for key, misapplied in is_misapplied.items():
+        if misapplied:
+            raise InputError(
+                f"The setting {key} does not apply to {space.kind} actions. Remove it."
+            )
     if recipe.head == "scalar" and recipe.atoms != 1:
         raise InputError("network.atoms needs a distributional network.head: c51, qr or iqn.")

@@ -10,6 +10,7 @@ from reagent_lite.envs.actors import RandomActor
 from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.envs.vector import VectorPlayer
 from reagent_lite.training.run import Run
+from tests.training.encoders import regularized
 
 
 class Corridor(gymnasium.Env):
@@ -55,6 +56,7 @@ def test_the_vector_keeps_final_states_apart_from_fresh_starts(asynchronous):
         assert following["state_features"] == ({"0": 0} if ended else row["next_state_features"])
 
 
+@pytest.mark.slow
 def test_noisy_rainbow_learns_from_scratch_and_fine_tuning_keeps_it(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     report = rl.train_online("tests/Corridor-v0", first, settings=SHORT | {"algorithm": "rainbow"})
@@ -69,6 +71,19 @@ def test_noisy_rainbow_learns_from_scratch_and_fine_tuning_keeps_it(tmp_path):
     assert any("stopped being finite" in note for note in report.training.notes)
 
 
+@pytest.mark.slow
+def test_a_custom_encoder_learns_online_and_is_needed_for_fine_tuning(tmp_path):
+    first, settings = tmp_path / "first", SHORT | {"algorithm": "rainbow"}
+    report = rl.train_online("tests/Corridor-v0", first, settings=settings, encoder=regularized)
+    assert report.training.curves["rainbow-4step"]["greedy_return"][-1] == (200, -4)
+    with pytest.raises(rl.InputError, match="pass the same function"):
+        rl.train_online("tests/Corridor-v0", init=first)
+    brief = SHORT | {"training.steps": 2}
+    report = rl.train_online("tests/Corridor-v0", settings=brief, init=first, encoder=regularized)
+    assert report.training.curves["rainbow-4step"]["greedy_return"][0] == (0, -4)
+
+
+@pytest.mark.slow
 def test_continuous_actions_take_the_environments_range(tmp_path):
     rl.train_online("Pendulum-v1", tmp_path, settings=SHORT | {"training.steps": 20})
     [torque] = Bundle(tmp_path).manifest.inputs.action_features

@@ -4,7 +4,9 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +18,12 @@ import reagent_lite as rl
 from reagent_lite import exporting
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.envs.finite import cliff_walk
+from reagent_lite.output import claim
 from reagent_lite.settings import to_yaml
 from reagent_lite.training.run import Run, is_run
-from tests.training.problems import LOGGER, MDP, QUICK, gap_closed, last_weights
+from tests.training.problems import BEHAVIOR, MDP, QUICK, gap_closed, last_weights
 
+pytestmark = pytest.mark.slow
 CLIFF = cliff_walk(5)
 SETTINGS = QUICK | {"policy.epsilon": 0.01, "training.checkpoint_every": 20}
 
@@ -72,12 +76,14 @@ def test_after_kill_9_resume_gives_the_same_bundle_and_report(logs, run, tmp_pat
         ):
             time.sleep(0.01)
         try:
-            with pytest.raises(rl.InputError, match="Another process"), Run(folder).writing():
-                pass
+            for second_command in ({"resume": True}, {"overwrite": True}):
+                with pytest.raises(rl.InputError, match="Another command is writing"):
+                    rl.train_offline(logs, folder, **second_command)
         finally:
             process.kill()
     assert not (folder / "policy").exists()
     rl.train_offline(logs, folder, resume=True)
+    assert not list(tmp_path.rglob(".*"))
     assert np.array_equal(last_weights(Run(folder)), last_weights(Run(run)))
     assert Bundle(folder).manifest == Bundle(run).manifest
     assert rl.read_report(folder) == rl.read_report(run)
@@ -117,7 +123,9 @@ def test_a_new_run_starts_from_an_earlier_ones_weights_and_normalization(logs, r
     with pytest.raises(rl.InputError, match="hidden"):
         rl.train_offline(fresh, tmp_path / "wide", settings={"network.hidden": [8]}, init=run)
     with pytest.raises(rl.InputError, match="never knew parametric actions"):
-        rl.train_offline(MDP.logs(LOGGER, rows=200, parametric=True), tmp_path / "other", init=run)
+        rl.train_offline(
+            MDP.logs(BEHAVIOR, rows=200, parametric=True), tmp_path / "other", init=run
+        )
 
 
 def test_export_changes_the_exploration_and_so_the_version(run, tmp_path):
@@ -168,7 +176,47 @@ def test_a_parametric_policy_scores_candidates_that_it_never_saw(tmp_path):
     )
 
 
-def test_noise_that_the_policy_has_learnt_is_no_lift_to_the_value_model(tmp_path):
+def test_an_ab_test_with_no_state_features_trains_and_serves(tmp_path):
+    rng = np.random.default_rng(0)
+    arm = rng.integers(3, size=6000)
+    logs = pa.table(
+        {
+            "action": np.array(["a", "b", "c"])[arm],
+            "action_probability": np.full(len(arm), 1 / 3),
+            "reward": rng.binomial(1, np.array([0.2, 0.5, 0.3])[arm]),
+        }
+    )
+    settings = QUICK | {"one_step": True, "columns.state_features": [], "policy.epsilon": 0}
+    assert rl.train_offline(logs, tmp_path, settings=settings).verdict == "ship"
+    answer = rl.Policy(tmp_path).act({})
+    assert answer["action"] == "b"
+    assert answer["q_values"] == pytest.approx([0.2, 0.5, 0.3], abs=0.05)
+
+
+def test_without_an_output_the_same_report_is_returned_and_nothing_is_left_or_printed(
+    logs, run, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert rl.train_offline(logs, settings=SETTINGS) == rl.read_report(run)
+    assert not list(tmp_path.glob("*reagent*"))
+    assert capfd.readouterr() == ("", "")
+    with pytest.raises(rl.InputError, match="resume needs `output`"):
+        rl.train_offline(logs, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("command", "source"),
+    [("train_offline", "logs"), ("train_online", "CartPole-v1"), ("tune", "logs")],
+)
+def test_a_command_holds_its_output_from_the_start(command, source, tmp_path):
+    with claim(tmp_path / "run"), ThreadPoolExecutor() as other_thread:
+        second = other_thread.submit(getattr(rl, command), source, tmp_path / "run")
+        with pytest.raises(rl.InputError, match="Another command is writing"):
+            second.result()
+
+
+def test_noise_that_the_policy_has_learned_is_no_lift_to_the_value_model(tmp_path):
     rng, rows = np.random.default_rng(0), 20_000
     logs = pa.table(
         {

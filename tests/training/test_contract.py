@@ -1,4 +1,4 @@
-"""Every algorithm learns a known optimum, is deterministic, resumes, and exports faithfully."""
+"""Every algorithm solves its Bellman equation, finds a known optimum, resumes, and exports."""
 
 import numpy as np
 import pytest
@@ -7,18 +7,25 @@ from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.choices import Choices
 from reagent_lite.exporting import export_checkpoint
-from reagent_lite.pipeline.planning import create_run
-from reagent_lite.pipeline.train import lead
 from reagent_lite.serving.policy import Policy
-from reagent_lite.training.devices import Team
+from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.offline import train_main_rank
 from reagent_lite.training.run import Run
 from tests.training.problems import (
     GAMMA,
+    INVESTMENT_GAMMA,
+    LEDGE,
+    LEDGE_BEHAVIOR,
+    LEDGE_GAMMA,
     MDP,
     best_dose,
+    create_run,
+    first_investment,
     gap_closed,
+    interrupt,
     last_checkpoint,
     last_weights,
+    ledge_q_values,
     trained,
 )
 
@@ -43,6 +50,43 @@ ALGORITHMS = {
 }
 
 
+# On the ledge, by hand: the Q-values of going on from the first two states. All others are rewards.
+OPTIMAL = [0.8 * 0.8 * 10, 0.8 * 10]
+LAST_STATE = 0.45 * 1 + 0.3 * 10 + 0.25 * -10  # the behavior policy's value there
+NOT_OPTIMAL = {
+    "sarsa": [0.8 * (0.6 * 5 + 0.4 * 0.8 * LAST_STATE), 0.8 * LAST_STATE],
+    "bc": [0.8 * 5, 0.8 * 1],  # the values of always cashing out next
+    "rainbow": [0.8 * (0.6 * 5 + 0.4 * 0.8 * 10), 0.8 * LAST_STATE],  # two logged steps, then max
+}
+FINITE = [name for name, (kind, _) in ALGORITHMS.items() if kind != "continuous"]
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_q_values_solve_the_bellman_equation(name, delayed_rewards, tmp_path):
+    kind, settings = ALGORITHMS[name]
+    settings = {"gamma": LEDGE_GAMMA, "training.safeguard": "none"} | settings
+    q_values = ledge_q_values(trained(tmp_path, delayed_rewards[kind], settings))
+    expected = np.where(LEDGE.mask, LEDGE.rewards, -np.inf)
+    expected[:2, 1] = NOT_OPTIMAL.get(name, OPTIMAL)
+    # The least that a wrong target changes is 1.6, by leaving out one discount.
+    np.testing.assert_allclose(q_values, expected, atol=0.8)
+    assert q_values.argmax(1).tolist() == expected.argmax(1).tolist()
+
+
+def test_the_ledge_has_the_values_worked_out_by_hand():
+    best = LEDGE.q_values(LEDGE.best_policy(LEDGE_GAMMA), LEDGE_GAMMA)
+    assert best[:2, 1] == pytest.approx(OPTIMAL)
+    assert LEDGE.q_values(LEDGE_BEHAVIOR, LEDGE_GAMMA)[:2, 1] == pytest.approx(NOT_OPTIMAL["sarsa"])
+
+
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in FINITE])
+def test_an_actor_invests_for_a_later_reward(name, delayed_rewards, tmp_path):
+    settings = ALGORITHMS[name][1] | {"gamma": INVESTMENT_GAMMA, "training.steps": 400}
+    amount, value = first_investment(trained(tmp_path, delayed_rewards["continuous"], settings))
+    assert amount == pytest.approx(0.5, abs=0.12)
+    assert value == pytest.approx(1, abs=0.3)
+
+
 @pytest.fixture(scope="module", params=ALGORITHMS)
 def case(request, datasets, tmp_path_factory):
     kind, settings = ALGORITHMS[request.param]
@@ -52,6 +96,7 @@ def case(request, datasets, tmp_path_factory):
     return kind, run
 
 
+@pytest.mark.slow
 def test_the_served_policy_is_near_the_optimum(case):
     kind, run = case
     if kind != "continuous":
@@ -63,21 +108,20 @@ def test_the_served_policy_is_near_the_optimum(case):
         assert dose == pytest.approx(best_dose(need), abs=0.6)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_weights(case, datasets, tmp_path):
     kind, unbroken = case
 
-    def fail(checkpoint):
-        raise KeyboardInterrupt
-
-    run = create_run(tmp_path, datasets[kind], unbroken.plan.settings, Team())
+    run = create_run(tmp_path, datasets[kind], unbroken.plan.settings, ProcessGroup())
     with pytest.raises(KeyboardInterrupt):
-        lead(run, datasets[kind], Team(), fail)
+        train_main_rank(run, datasets[kind], ProcessGroup(), interrupt)
     assert run.load_progress()[0].step == 80
-    lead(Run(tmp_path), datasets[kind], Team())
+    train_main_rank(Run(tmp_path), datasets[kind], ProcessGroup())
     assert np.array_equal(last_weights(run), last_weights(unbroken))
     assert run.load_progress()[0] == unbroken.load_progress()[0]
 
 
+@pytest.mark.slow
 def test_the_bundle_gives_what_torch_gives_at_any_batch_size(case):
     _, run = case
     states, choices = run.probe()

@@ -7,16 +7,24 @@ from reagent_lite.data.convert import to_episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.normalization import fit_normalization
 from reagent_lite.settings import load_settings
-from reagent_lite.training.devices import Team
-from reagent_lite.training.experience import join, to_experience, windows
-from reagent_lite.training.feed import Feed, shard, without_outliers
-from reagent_lite.training.heads import Categorical, Quantiles
-from reagent_lite.training.inputs import Inputs
-from reagent_lite.training.loop import new_updater
+from reagent_lite.training.batch import Batch
+from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.layers import Inputs
+from reagent_lite.training.loader import Loader, shard
+from reagent_lite.training.offline import make_trainer
+from reagent_lite.training.plan import ValueScale, fit_scale, returns_to_go
 from reagent_lite.training.recipes import Recipe, offline_recipes
-from reagent_lite.training.replay import Replay
-from reagent_lite.training.scale import ValueScale, fit_scale, returns_to_go
-from tests.training.problems import GAMMA, MDP, last_checkpoint, last_weights, prepare, trained
+from reagent_lite.training.replay import ReplayBuffer
+from reagent_lite.training.transitions import concatenate, make_table, n_step_windows
+from tests.training.problems import (
+    GAMMA,
+    MDP,
+    create_run,
+    last_checkpoint,
+    last_weights,
+    prepare,
+    trained,
+)
 
 PLAIN = ValueScale(offset=0, spread=1, feasible=(-1, 1), support=(-1, 1))
 
@@ -51,11 +59,11 @@ def three_endings(tmp_path_factory):
 def test_windows_stop_at_an_ending_and_shorten_at_a_cut(three_endings):
     episodes, _ = three_endings
     discount = episodes.discounts(0.5, None)
-    source, following, reward, factor = windows(episodes, discount, episodes.complete, 3)
-    assert source.tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
+    start, end, reward, window_discount = n_step_windows(episodes, discount, episodes.complete, 3)
+    assert start.tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
     assert reward.tolist() == [3, 4, 4, 2, 2, 3, 4, 4]
-    assert factor.tolist() == [0, 0, 0, 0.25, 0.5, 0.125, 0.25, 0.5]
-    assert following[3:].tolist() == [5, 5, 9, 9, 9]
+    assert window_discount.tolist() == [0, 0, 0, 0.25, 0.5, 0.125, 0.25, 0.5]
+    assert end[3:].tolist() == [5, 5, 9, 9, 9]
 
 
 def test_time_gaps_drive_the_discount(three_endings):
@@ -68,8 +76,8 @@ def test_time_gaps_drive_the_discount(three_endings):
 def test_sarsa_never_bootstraps_from_a_state_without_an_action(three_endings):
     episodes, inputs = three_endings
     recipe = Recipe(algorithm="dqn", target="sarsa")
-    data = to_experience(episodes, episodes.discounts(0.5, None), inputs, recipe, PLAIN)
-    assert data.source.tolist() == [0, 1, 2, 3, 4, 6, 7]
+    data = make_table(episodes, episodes.discounts(0.5, None), inputs, recipe, PLAIN)
+    assert data.start.tolist() == [0, 1, 2, 3, 4, 6, 7]
 
 
 def test_the_feasible_range_follows_rewards_and_horizon(three_endings):
@@ -81,30 +89,13 @@ def test_the_feasible_range_follows_rewards_and_horizon(three_endings):
     assert fit_scale(episodes, discount, (1, 4)).feasible[1] < 100
 
 
-def test_c51_splits_mass_between_neighbours_and_keeps_it_on_an_atom():
-    head = Categorical(0, 4, 5)
-    following = torch.tensor([[0.0, 0.5, 0.0, 0.0, 0.5]]).log().expand(3, -1)
-    target = head.target(following, torch.tensor([0.25, 2.0, 3.0]), torch.tensor([0.5, 0.0, 1.0]))
-    wanted = [[0.125, 0.375, 0.375, 0.125, 0], [0, 0, 1, 0, 0], [0, 0, 0, 0, 1]]
-    np.testing.assert_allclose(target, wanted, atol=1e-6)
-
-
-def test_the_quantile_loss_is_least_at_the_quantiles():
-    samples = torch.linspace(-4, 4, 401)[None]
-    outputs = torch.zeros(1, 4, requires_grad=True)
-    for _ in range(300):
-        (gradient,) = torch.autograd.grad(Quantiles(4).loss(outputs, samples).sum(), outputs)
-        outputs.data -= gradient
-    np.testing.assert_allclose(outputs.detach()[0], [-3, -1, 1, 3], atol=0.1)
-
-
 def test_priorities_tilt_the_draw_and_the_weights_undo_it(three_endings):
     episodes, inputs = three_endings
-    data = to_experience(episodes, episodes.discounts(1, None), inputs, Recipe(algorithm=""), PLAIN)
-    replay = Replay(data, prioritized=True)
-    replay.reprioritize(torch.tensor([0, 0, 1]), torch.tensor([1.0, 256.0, 0.0]))
+    data = make_table(episodes, episodes.discounts(1, None), inputs, Recipe(algorithm=""), PLAIN)
+    replay = ReplayBuffer(data, prioritized=True)
+    replay.update_priorities(torch.tensor([0, 0, 1]), torch.tensor([1.0, 256.0, 0.0]))
     torch.manual_seed(0)
-    rows, weights = replay.draw(400, 500, progress=torch.tensor(1.0))
+    rows, weights = replay.sample(400, 500, progress=torch.tensor(1.0))
     drawn = torch.bincount(rows.flatten()) / rows.numel()
     np.testing.assert_allclose(drawn, np.array([4, 0.1, 1, 1, 1, 1, 1, 1]) / 10.1, atol=0.005)
     undone = torch.bincount(rows.flatten(), weights.flatten()) / rows.numel()
@@ -115,21 +106,59 @@ def test_priorities_tilt_the_draw_and_the_weights_undo_it(three_endings):
 def test_the_target_is_double_q_over_the_possible_actions(kind, datasets, tmp_path):
     run = trained(tmp_path, datasets[kind], {"training.steps": 1, "training.n_step": 1})
     recipe = run.plan.recipes[0]
-    feed = Feed(datasets[kind].dataset, datasets[kind].parts.train, run.plan, Team())
-    data = join([feed.fill(recipe, 0)] * 2)
-    updater = new_updater(run.plan, recipe, feed.inputs, Team(), 1.0, None)
-    updater.tensors["averaged"].normal_(0, 0.3)
-    rows = torch.arange(len(data) - 60, len(data))
-    for row, got in zip(rows, updater.targets(data, rows), strict=True):
-        following = data.following[row][None]
-        state, offer = data.situations.state[following], data.situations.offer(following)
-        possible = offer.mask[0].nonzero()[:, 0]
-        actions = [data.situations.action(following, place[None]) for place in possible]
-        best = max(actions, key=lambda action: updater.learner.trained.q.taken(state, action))
-        wanted = data.reward[row] + data.discount[row] * updater.learner.averaged.q.taken(
-            state, best
-        )
+    table = concatenate([Loader(datasets[kind], run.plan, ProcessGroup()).load(recipe, 0)] * 2)
+    trainer = make_trainer(run.plan, recipe, ProcessGroup())
+    trainer.state_dict()["averaged"].normal_(0, 0.3)
+    online, target = trainer.algorithm.online.q, trainer.algorithm.target.q
+    rows = torch.arange(len(table) - 60, len(table))
+    for row, got in zip(rows, trainer.bellman_targets(table, rows), strict=True):
+        observation = Batch(table, row[None]).next_observations
+        possible = observation.candidates().action_mask[0].nonzero()
+        actions = [observation.action_input(index) for index in possible]
+        best = max(actions, key=lambda action: online.of_action(observation.state, action))
+        wanted = table.reward[row] + table.discount[row] * target.of_action(observation.state, best)
         assert got.item() == pytest.approx(wanted.item(), abs=1e-5)
+
+
+def constant(network, outputs):
+    """Make a stack of layers give these outputs for every input."""
+    network[-1].weight.data.zero_()
+    network[-1].bias.data.copy_(torch.tensor(outputs))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "next_value"),
+    # SAC's actor is given a deviation of 0.1: an entropy of log(0.1 * sqrt(2 pi e)) = -0.884, less
+    # 0.01 for tanh. Its temperature is set to 1.
+    [("ddpg", 3), ("td3", 2), ("sac", 2 - 0.894)],
+)
+def test_the_continuous_target_is_the_lower_target_critic(
+    algorithm, next_value, datasets, tmp_path
+):
+    data, group = datasets["continuous"], ProcessGroup()
+    plan = create_run(tmp_path, data, {"algorithm": algorithm, "gamma": 0.5}, group).plan
+    trainer = make_trainer(plan, plan.recipes[0], group)
+    for critic, value in zip(trainer.algorithm.target.critics, [3.0, 2.0], strict=False):
+        constant(critic, [value])
+    if algorithm == "sac":
+        constant(trainer.algorithm.online.actor, [0.0, np.log(0.1)])
+        trainer.algorithm.online.log_warming.data.fill_(np.log(500))
+    table = Loader(data, plan, group).load(plan.recipes[0], 0)
+    future = trainer.bellman_targets(table, torch.arange(len(table)))[:, 0] - table.reward
+    assert table.discount[:2].tolist() == [0.5, 0]
+    assert future[0::2].mean() == pytest.approx(0.5 * next_value, abs=0.03)
+    assert not future[1::2].any()
+
+
+def test_the_target_network_moves_as_far_as_single_steps_would(datasets, tmp_path):
+    data, group = datasets["discrete"], ProcessGroup()
+    plan = create_run(tmp_path, data, {"training.target_rate": 0.5}, group).plan
+    trainer = make_trainer(plan, plan.recipes[0], group)
+    state = trainer.state_dict()
+    state["averaged"].zero_()
+    table = Loader(data, plan, group).load(plan.recipes[0], 0)
+    trainer.train(ReplayBuffer(table, prioritized=False), 3)
+    np.testing.assert_allclose(state["averaged"], 0.875 * state["trained"], atol=1e-6)
 
 
 def test_another_seed_gives_other_weights_and_the_callers_generator_is_untouched(
@@ -145,9 +174,7 @@ def test_another_seed_gives_other_weights_and_the_callers_generator_is_untouched
 @pytest.mark.parametrize(
     ("rate", "cause"), [(1e30, "stopped being finite"), (30.0, "the rewards allow only")]
 )
-def test_a_learner_that_goes_wrong_is_explained_and_leaves_no_checkpoint(
-    rate, cause, datasets, tmp_path
-):
+def test_divergence_is_explained_and_leaves_no_checkpoint(rate, cause, datasets, tmp_path):
     with pytest.raises(ModelError, match=cause):
         trained(
             tmp_path, datasets["discrete"], {"training.learning_rate": rate, "training.steps": 6}
@@ -206,6 +233,8 @@ def test_shards_divide_the_training_episodes_evenly(ranks, datasets):
 
 def test_outlying_lengths_leave_only_training(datasets):
     dataset, train = datasets["discrete"].dataset, datasets["discrete"].parts.train
-    kept = without_outliers(dataset, train, load_settings({"training.max_length_quantile": 0.9}))
+    kept = datasets["discrete"].training_episodes(
+        load_settings({"training.max_length_quantile": 0.9})
+    )
     assert 0.9 <= kept.sum() / train.sum() < 1
     assert dataset.length[kept].max() < dataset.length[train & ~kept].min()

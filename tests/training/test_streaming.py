@@ -3,18 +3,18 @@ import pytest
 
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.errors import InputError
-from reagent_lite.pipeline.planning import create_run
-from reagent_lite.pipeline.train import lead
-from reagent_lite.training.devices import Team
-from reagent_lite.training.feed import Feed
-from tests.training.problems import LOGGER, MDP, last_weights, prepare, trained
+from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.loader import Loader
+from reagent_lite.training.offline import train_main_rank
+from tests.training.problems import BEHAVIOR, MDP, create_run, last_weights, prepare, trained
 
+pytestmark = pytest.mark.slow
 SETTINGS = {"training.n_step": 1, "training.batch_size": 1024, "training.steps": 160}
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    return prepare(MDP.logs(LOGGER, rows=200_000), tmp_path_factory.mktemp("large"))
+    return prepare(MDP.logs(BEHAVIOR, rows=200_000), tmp_path_factory.mktemp("large"))
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +22,12 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(Dataset, "spare_bytes", lambda *_: 12e6)
 
 
-def test_each_pass_sees_every_row_once_and_a_resumed_stream_goes_on_the_same(large, tmp_path):
+def test_each_pass_sees_every_row_once_and_a_resumed_stream_continues_the_same(large, tmp_path):
     unbroken = trained(tmp_path / "unbroken", large, SETTINGS)
     plan, rows = unbroken.plan, large.dataset.rows(large.parts.train)
-    feed = Feed(large.dataset, large.parts.train, plan, Team())
-    assert feed.steps_per_fill(plan.recipes[0]) < 80
-    sizes = [len(feed.fill(plan.recipes[0], n)) for n in range(-(-rows // plan.buffer_rows))]
+    loader = Loader(large, plan, ProcessGroup())
+    assert loader.steps_per_buffer(plan.recipes[0]) < 80
+    sizes = [len(loader.load(plan.recipes[0], n)) for n in range(-(-rows // plan.buffer_rows))]
     assert sum(sizes) == rows
     assert max(sizes) < 0.7 * rows
 
@@ -35,16 +35,16 @@ def test_each_pass_sees_every_row_once_and_a_resumed_stream_goes_on_the_same(lar
         if checkpoint.step == 160:
             raise KeyboardInterrupt
 
-    run = create_run(tmp_path / "broken", large, plan.settings, Team())
+    run = create_run(tmp_path / "broken", large, plan.settings, ProcessGroup())
     with pytest.raises(KeyboardInterrupt):
-        lead(run, large, Team(), fail_at_the_end)
-    lead(run, large, Team())
+        train_main_rank(run, large, ProcessGroup(), fail_at_the_end)
+    train_main_rank(run, large, ProcessGroup())
     assert np.array_equal(last_weights(run), last_weights(unbroken))
 
 
-def test_prioritized_replay_is_refused_if_asked_for_and_else_dropped(large, tmp_path, capsys):
+def test_prioritized_replay_is_refused_if_asked_for_and_else_dropped(large, tmp_path, caplog):
     with pytest.raises(InputError, match=r"training\.prioritized"):
         trained(tmp_path, large, {"training.prioritized": True})
     run = trained(tmp_path, large, {"algorithm": "rainbow", "training.steps": 1})
     assert not any(recipe.prioritized for recipe in run.plan.recipes)
-    assert "Prioritized replay is off" in capsys.readouterr().err
+    assert "Prioritized replay is off" in caplog.text

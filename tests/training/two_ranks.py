@@ -1,4 +1,4 @@
-"""Run by torchrun. Each rank updates on its half of fixed batches, then the product trains."""
+"""Run by torchrun. Each rank updates on its half of fixed batches."""
 
 import sys
 from pathlib import Path
@@ -8,27 +8,28 @@ import torch
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
 from reagent_lite.timeline import open_transitions
-from reagent_lite.training.devices import Team, torchrun_team
-from reagent_lite.training.feed import Feed
-from reagent_lite.training.loop import new_updater
+from reagent_lite.training.distributed import ProcessGroup, torchrun_group
+from reagent_lite.training.loader import Loader, SplitDataset
+from reagent_lite.training.offline import make_trainer
 from reagent_lite.training.run import Run
 
 
-def weights_after_fixed_batches(run, transitions, team):
+def weights_after_fixed_batches(run, transitions, group):
     with open_transitions(transitions) as opened:
         dataset = Dataset(opened)
     plan, recipe = run.plan, run.plan.recipes[0]
-    feed = Feed(dataset, split_episodes(dataset, plan.settings.split).train, plan, Team())
-    updater = new_updater(plan, recipe, feed.inputs, team, 1 / team.size, None)
-    data = feed.fill(recipe, 0)
+    data = SplitDataset(dataset, split_episodes(dataset, plan.settings.split))
+    trainer = make_trainer(plan, recipe, group, data_share=1 / group.size)
+    table = Loader(data, plan, ProcessGroup()).load(recipe, 0)
     for block in torch.arange(3 * 4 * 64).view(3, 4, 64):
-        updater.schedule()
-        updater.learn(data, block.chunk(team.size, dim=1)[team.rank])
-    return torch.stack([updater.tensors[name] for name in ("trained", "averaged", "momentum")])
+        trainer.apply_schedule()
+        rows = block.chunk(group.size, dim=1)[group.rank]
+        trainer.update(table, rows, torch.ones(rows.shape))
+    return torch.stack([trainer.state_dict()[name] for name in ("trained", "averaged", "momentum")])
 
 
 if __name__ == "__main__":
     folder, transitions = map(Path, sys.argv[1:])
-    with torchrun_team("cpu") as team:
-        weights = weights_after_fixed_batches(Run(folder), transitions, team)
-        torch.save(weights, folder / f"rank-{team.rank}.pt")
+    with torchrun_group("cpu") as group:
+        weights = weights_after_fixed_batches(Run(folder), transitions, group)
+        torch.save(weights, folder / f"rank-{group.rank}.pt")

@@ -1,0 +1,91 @@
+"""A batch of transitions: what an algorithm is given.
+
+Fields are gathered from the table when they are read, so an algorithm pays only for those it uses.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from reagent_lite.training.transitions import ObservationTable, TransitionTable
+
+
+class Candidates(NamedTuple):
+    """The actions that can be chosen in B states. K is the greatest number in any of them."""
+
+    action_mask: Tensor | None
+    """[B, K]; None if every action is possible."""
+    features: Tensor | None = None
+    """Parametric: [C, width], one row for each true cell of the mask, in row order."""
+    owner: Tensor | None = None
+    """Parametric: [C], the state that each candidate belongs to."""
+
+
+class Observations:
+    """B normalized states, with their possible actions."""
+
+    def __init__(self, table: ObservationTable, indices: Tensor) -> None:
+        self._table, self._indices = table, indices
+        self.state = table.state.index_select(0, indices)
+        """[B, width]"""
+
+    def candidates(self) -> Candidates:
+        table = self._table
+        if table.candidates is None:
+            if table.action_mask is None:
+                return Candidates(None)
+            return Candidates(table.action_mask[self._indices])
+        counts = table.candidates.counts[self._indices]
+        mask = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]
+        owner, action = mask.nonzero(as_tuple=True)
+        positions = table.candidates.starts[self._indices][owner] + action
+        return Candidates(mask, table.candidates.features.index_select(0, positions), owner)
+
+    def action_input(self, action: Tensor) -> Tensor:
+        """Action indices [B] as a Q-network takes them: unchanged, or as features [B, width]."""
+        candidates = self._table.candidates
+        if candidates is None:
+            return action
+        return candidates.features[candidates.starts[self._indices] + action]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B transitions of up to n steps each."""
+
+    table: TransitionTable
+    rows: Tensor
+    """[B]: which of the table's transitions."""
+
+    @property
+    def observations(self) -> Observations:
+        return Observations(self.table.observations, self._gather(self.table.start))
+
+    @property
+    def action(self) -> Tensor:
+        """[B]: the index of the logged action. If it is continuous: [B, A], in [-1, 1]."""
+        return self.table.action.index_select(0, self._gather(self.table.start))
+
+    @property
+    def reward(self) -> Tensor:
+        """[B]: the discounted sum of the steps' rewards, in the networks' units."""
+        return self._gather(self.table.reward)
+
+    @property
+    def discount(self) -> Tensor:
+        """[B]: the factor of the next observation's value; 0 if the episode ended."""
+        return self._gather(self.table.discount)
+
+    @property
+    def next_observations(self) -> Observations:
+        return Observations(self.table.observations, self._gather(self.table.end))
+
+    @property
+    def next_action(self) -> Tensor:
+        """The action that was logged at the next observation, for SARSA."""
+        return self.table.action.index_select(0, self._gather(self.table.end))
+
+    def _gather(self, column: Tensor) -> Tensor:
+        return column.index_select(0, self.rows)
