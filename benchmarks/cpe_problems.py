@@ -13,8 +13,8 @@ from scipy.special import expit
 
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.envs import notification
+from reagent_lite.envs.adapter import MISSING
 from reagent_lite.envs.finite import FiniteMdp, random_mdp
-from reagent_lite.envs.spaces import MISSING
 
 Kind = Literal["better", "equal", "worse"]
 KINDS: tuple[Kind, ...] = ("better", "equal", "worse")

@@ -36,8 +36,8 @@ class Moment:
     def drift(self, values: Floats) -> Floats:
         return 0.8 * values + self.noise(0.6)
 
-    def coin(self, chance: Floats) -> Floats:
-        return (self.rng.random(len(self.x)) < chance).astype(np.float64)
+    def coin(self, probability: Floats) -> Floats:
+        return (self.rng.random(len(self.x)) < probability).astype(np.float64)
 
 
 Rule = Callable[[Moment], Floats]
@@ -50,7 +50,7 @@ class Problem:
     x: Rule = lambda m: m.drift(m.x)
     y: Rule = lambda m: m.drift(m.y)
     ends: Rule = lambda m: np.full(len(m.x), 0.03)
-    """The chance that the episode ends. Otherwise it is cut off after 25 steps."""
+    """The probability that the episode ends. Otherwise it is truncated after 25 steps."""
 
 
 PROBLEMS = {
@@ -86,7 +86,7 @@ PROBLEMS = {
     "curved state": Problem(
         "no_signal", lambda m: m.x + np.sin(2 * m.y) + m.x * m.y + m.noise(0.5)
     ),
-    "the logger's threshold": Problem(
+    "shared threshold": Problem(
         "no_signal",
         lambda m: (m.x + 0.5 * m.y > 0) + m.noise(0.2),
         ends=lambda m: 0.02 + 0.05 * (m.x > 0),
@@ -101,7 +101,7 @@ PROBLEMS = {
 class Logging:
     actions: Literal["two", "five", "parametric", "continuous"] = "two"
     follows: bool = False
-    """The logger mostly pushes toward the sign of `x + y / 2`. Otherwise it is uniform."""
+    """The behavior policy mostly pushes toward the sign of `x + y / 2`. Otherwise it is uniform."""
     propensities: bool = True
     leak: float | None = None
     """Plants the feature `leak`: the reward, plus this share of its spread as noise."""
@@ -114,12 +114,19 @@ def make_logs(problem: Problem, logging: Logging, rows: int, seed: int) -> pa.Ta
     steps, alive, last_push = [], np.ones(count, dtype=bool), np.zeros(count)
     for step in range(_LENGTH):
         lean = np.sign(x + 0.5 * y) * logging.follows
-        push, chance, offer, index = _act(logging, lean, rng)
+        push, probability, pushes, index = _act(logging, lean, rng)
         moment = Moment(x, y, hidden, push, last_push, rng, np.zeros(count))
         moment.reward = problem.reward(moment)
         ends = moment.coin(problem.ends(moment)) > 0
-        columns = {"x": x, "y": y, "slow": slow, "fixed": fixed, "push": push, "chance": chance}
-        columns |= {"offer": offer, "index": index, "reward": moment.reward, "ends": ends}
+        columns = {
+            "x": x,
+            "y": y,
+            "slow": slow,
+            "fixed": fixed,
+            "push": push,
+            "probability": probability,
+        }
+        columns |= {"pushes": pushes, "index": index, "reward": moment.reward, "ends": ends}
         columns |= {"episode": np.arange(count), "step": np.full(count, step)}
         steps.append({name: values[alive] for name, values in columns.items()})
         x, y, slow, alive = problem.x(moment), problem.y(moment), moment.drift(slow), alive & ~ends
@@ -147,23 +154,23 @@ def make_logs(problem: Problem, logging: Logging, rows: int, seed: int) -> pa.Ta
     if logging.actions in ("parametric", "continuous"):
         table["action"] = pa.StructArray.from_arrays([log["push"]], ["push"])
     if logging.actions == "parametric":
-        candidates = pa.StructArray.from_arrays([log["offer"].ravel()], ["push"])
+        candidates = pa.StructArray.from_arrays([log["pushes"].ravel()], ["push"])
         table["possible_actions"] = pa.ListArray.from_arrays(4 * np.arange(rows + 1), candidates)
     if logging.propensities:
-        table["action_probability"] = log["chance"]
+        table["action_probability"] = log["probability"]
     return pa.table(table)
 
 
 def _act(logging: Logging, lean: Floats, rng: np.random.Generator) -> tuple[Floats, ...]:
-    """The push, its chance or density, the pushes on offer, and the place of the one taken."""
+    """The push, its propensity, the candidates' pushes, and the index of the one taken."""
     count = len(lean)
     if logging.actions == "continuous":
         side = np.where(rng.random(count) < 0.5 + 0.35 * lean, 1.0, -1.0)
         return side * rng.random(count), 0.5 + 0.35 * lean * side, np.zeros(count), np.zeros(count)
-    offer = np.tile(np.linspace(-1, 1, 2 if logging.actions == "two" else 5), (count, 1))
+    pushes = np.tile(np.linspace(-1, 1, 2 if logging.actions == "two" else 5), (count, 1))
     if logging.actions == "parametric":
-        offer = rng.uniform(-1, 1, (count, 4))
-    chances = np.exp(lean[:, None] * offer)
-    chances /= chances.sum(axis=1, keepdims=True)
-    index = (chances / rng.exponential(size=chances.shape)).argmax(axis=1)
-    return offer[np.arange(count), index], chances[np.arange(count), index], offer, index
+        pushes = rng.uniform(-1, 1, (count, 4))
+    probabilities = np.exp(lean[:, None] * pushes)
+    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    index = (probabilities / rng.exponential(size=probabilities.shape)).argmax(axis=1)
+    return pushes[np.arange(count), index], probabilities[np.arange(count), index], pushes, index

@@ -3,7 +3,7 @@
     python -m benchmarks.inspect_verdicts [--seeds 20] [--rows 50000]
 
 For each verdict, each seed takes the next of its problems, and draws the kind of action, the
-logger, whether propensities are logged, and whether a leak is planted.
+behavior policy, whether propensities are logged, and whether a leak is planted.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.inspect_problems import NOISE, PROBLEMS, Logging, make_logs
-from reagent_lite.console import messages
 from reagent_lite.pipeline.inspect import inspect
 
 VERDICTS = ("sequential", "bandit", "no_signal")
@@ -36,7 +35,6 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--rows", type=int, default=50_000)
     options = parser.parse_args()
-    messages.quiet = True
     lines = []
     for kind, verdict in enumerate(VERDICTS):
         names = [name for name, problem in PROBLEMS.items() if problem.verdict == verdict]

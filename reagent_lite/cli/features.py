@@ -11,11 +11,13 @@ from reagent_lite.cli.app import Config, Data, Overrides, app
 @app.command()
 def normalize(
     data: Data,
-    output: Annotated[Path, typer.Option(metavar="FILE.json", help="The file to write.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write the transforms here.")
+    ] = None,
     config: Config = None,
     overrides: Overrides = None,
 ) -> None:
-    """Derive and show the transform of each feature."""
+    """Fit and show the transform of each feature."""
     from rich.table import Table
 
     from reagent_lite.console import results
@@ -34,10 +36,12 @@ def normalize(
 @app.command()
 def inspect(
     data: Data,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write a page and JSON here.")
+    ] = None,
     trust: Annotated[
         list[str] | None,
-        typer.Option(metavar="FEATURE", help="Known before the action, so no leak. Repeatable."),
+        typer.Option(metavar="FEATURE", help="Known before the action: not a leak. Repeatable."),
     ] = None,
     config: Config = None,
     overrides: Overrides = None,
@@ -52,4 +56,5 @@ def inspect(
     results.print(f"Verdict: {inspection.verdict}", style="bold")
     for reason in inspection.reasons:
         results.print(f"{'warning:' if reason.warning else '-'} {reason.text}", soft_wrap=True)
-    results.print(f"See {output / 'inspect.html'}", soft_wrap=True)
+    if output is not None:
+        results.print(f"See {output / 'inspect.html'}", soft_wrap=True)

@@ -13,7 +13,6 @@ from reagent_lite.arrays import Floats
 from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous, Discrete, Parametric
 from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature
-from reagent_lite.envs.spaces import MISSING, Amount, Named
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.manifest import FeatureType
 
@@ -22,6 +21,22 @@ Record = dict[str, Any]
 """Raw features by name, as in a log. None is a missing value."""
 
 _MAX_FEATURES = 10_000
+MISSING = -1.0
+
+
+class Named(spaces.Discrete[np.int64]):
+    """A `Discrete` space whose values are logged by name. A name of None is a missing value."""
+
+    def __init__(self, *names: str | None) -> None:
+        super().__init__(len(names))
+        self.names = names
+
+
+class Amount(spaces.Box):
+    """One number from 0 to `high`, or `MISSING`."""
+
+    def __init__(self, high: float) -> None:
+        super().__init__(MISSING, high, shape=(1,), dtype=np.float64)
 
 
 class Observation(NamedTuple):

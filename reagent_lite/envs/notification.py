@@ -14,8 +14,7 @@ from gymnasium import spaces
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.choices import Choices
-from reagent_lite.envs.adapter import encode
-from reagent_lite.envs.spaces import MISSING, Amount, Named
+from reagent_lite.envs.adapter import MISSING, Amount, Named, encode
 from reagent_lite.output import PathLike
 
 ACTIONS = ("drop", "send")

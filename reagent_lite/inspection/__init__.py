@@ -1,1 +1,1 @@
-"""Whether logs suit reinforcement learning: what actions change, and whether that matters."""
+"""Whether logs suit reinforcement learning, by double machine learning. Start at `examine`."""

@@ -1,4 +1,4 @@
-"""From episodes to an inspection."""
+"""From episodes to an inspection: screen for leaks, analyze the rest, and report."""
 
 from collections.abc import Collection
 
@@ -6,24 +6,16 @@ import numpy as np
 
 from reagent_lite.arrays import Floats
 from reagent_lite.data.episodes import Episodes
-from reagent_lite.inspection import reasons
-from reagent_lite.inspection.actions import Usage, describe_actions, logged_logger
+from reagent_lite.inspection.analysis import Analysis, permutation_importance
+from reagent_lite.inspection.behavior import logged_behavior
 from reagent_lite.inspection.design import ENDING, OUTCOMES, REWARD, make_design
-from reagent_lite.inspection.findings import (
-    ActionUse,
-    Effect,
-    FeatureFindings,
-    Fit,
-    Inspection,
-    Reason,
-)
+from reagent_lite.inspection.findings import Effect, FeatureFindings, Fit, Inspection, Reason
 from reagent_lite.inspection.leaks import Leak, find_leaks
-from reagent_lite.inspection.model import seeded
-from reagent_lite.inspection.study import Study, study
+from reagent_lite.inspection.models import ActionModel, fitting
+from reagent_lite.inspection.reasons import verdict_reasons, warning_reasons
+from reagent_lite.inspection.treatment import make_treatment
 from reagent_lite.normalization import Normalization
 from reagent_lite.timeline import Manifest
-
-_OUTCOME_NAMES = ("reward", "ending", "next_reward", "later_rewards")
 
 
 def examine(
@@ -35,109 +27,105 @@ def examine(
     manifest: Manifest,
     seed: int,
 ) -> Inspection:
-    """`distribution` is the logger's chance of each candidate of each row, if that is known."""
+    """`distribution` is the behavior policy's probability of each candidate, if that is logged."""
     rng = np.random.default_rng(seed)
-    with seeded(seed):
-        actions = describe_actions(episodes, normalization, rng)
-        logged = logged_logger(episodes, actions, distribution)
-        design = make_design(episodes, normalization, actions, rng)
-        leaks = find_leaks(design, episodes, actions.taken, trusted)
+    with fitting():
+        treatment = make_treatment(episodes, normalization, seed)
+        design = make_design(episodes, normalization, treatment, rng)
+        logged = logged_behavior(episodes, treatment, design.sample, distribution)
+        leaks = find_leaks(design, episodes, treatment.taken, trusted)
 
-        def without(left_out: list[Leak]) -> Study:
-            blocks = np.isin(np.arange(design.blocks), [leak.block for leak in left_out])
-            return study(design, blocks, actions, logged, rng)
+        def analyze_without(left_out: list[Leak]) -> Analysis:
+            excluded = np.isin(np.arange(design.groups), [leak.group for leak in left_out])
+            return Analysis(design, excluded, treatment, logged, seed)
 
         # A leak would hide the action's effect on its outcome. But a feature that only looks like
         # one, because the reward is a function of it, may be the very state that actions change.
-        result = without(leaks)
+        analysis = analyze_without(leaks)
         certain = [leak for leak in leaks if not leak.may_be_a_cause]
-        if certain != leaks and result.verdict != "sequential" and design.has_next_row.any():
-            second = without(certain)
-            result = second if second.verdict == "sequential" else result
-        features = _features(result, leaks)
-        fit = _fit(result)
+        if certain != leaks and analysis.verdict != "sequential" and design.steps_left.any():
+            second = analyze_without(certain)
+            if second.verdict == "sequential":
+                analysis = second
+        features = _features(analysis, leaks, rng)
 
-    effects = result.effects
-    uses = [_use(each, episodes.schema.action_kind != "continuous") for each in actions.usage]
+    shares, found = analysis.on_outcomes.shares, analysis.on_outcomes.found
     return Inspection(
-        verdict=result.verdict,
+        verdict=analysis.verdict,
         reasons=[
-            *reasons.grounds(result, episodes),
-            *reasons.warnings(result, episodes, leaks, uses),
+            *verdict_reasons(analysis, episodes),
+            *warning_reasons(analysis, episodes, leaks, treatment.usage),
             *(Reason(code="timeline", text=text, warning=True) for text in manifest.warnings),
         ],
         features={
             each.name: features.get(each.name, FeatureFindings()) for each in normalization.state
         },
         effects={
-            name: Effect(
-                value=effects.share[i],
-                low=effects.low[i],
-                high=effects.high[i],
-                found=effects.found[i],
-            )
-            for i, name in enumerate(_OUTCOME_NAMES)
-            if design.targets[:, i].any()
+            name: Effect(value=shares[0, i], low=shares[1, i], high=shares[2, i], found=found[i])
+            for i, name in enumerate(OUTCOMES)
+            if design.outcomes.values[:, i].any()
         },
-        fit=fit,
+        fit=_fits(analysis),
         action_kind=episodes.schema.action_kind,
-        actions=uses,
-        exploration=min(result.logger.exploration, 1),
-        propensities="estimated" if result.logger.estimated else "logged",
+        actions=treatment.usage,
+        exploration=min(analysis.behavior.exploration, 1),
+        propensities="estimated" if analysis.behavior.estimated else "logged",
         rows=episodes.rows,
         episodes=len(episodes),
         rows_in_logs=manifest.counts.transitions,
     )
 
 
-def _use(usage: Usage, is_choice: bool) -> ActionUse:
-    rare = is_choice and usage.if_uniform > 0 and usage.taken < max(30, usage.if_uniform / 10)
-    return ActionUse(**usage._asdict(), rare=rare)
-
-
-def _features(result: Study, leaks: list[Leak]) -> dict[str, FeatureFindings]:
-    importance, effects = result.influence.importance(), result.effects
-    bounds = (importance.value + np.outer([0, -1.96, 1.96], importance.error)).clip(0)
+def _features(
+    analysis: Analysis, leaks: list[Leak], rng: np.random.Generator
+) -> dict[str, FeatureFindings]:
+    estimate = permutation_importance(analysis.design, analysis.outcome_model, rng)
+    importance, sensitivity = estimate.with_interval().clip(0), analysis.on_state.shares
     for leak in leaks:
-        bounds[:, leak.block] = leak.share  # the model was not shown it
-    leaked = {leak.block: leak.outcome for leak in leaks}
+        importance[:, leak.group] = leak.share  # the model was not given it
+    leaked = {leak.group: leak.outcome for leak in leaks}
     return {
         name: FeatureFindings(
-            importance=bounds[0, block],
-            importance_low=bounds[1, block],
-            importance_high=bounds[2, block],
-            action_sensitivity=effects.share[OUTCOMES + block],
-            action_sensitivity_low=effects.low[OUTCOMES + block],
-            action_sensitivity_high=effects.high[OUTCOMES + block],
-            moved=effects.found[OUTCOMES + block],
-            leaks=leaked.get(block),
+            importance=importance[0, group],
+            importance_low=importance[1, group],
+            importance_high=importance[2, group],
+            action_sensitivity=sensitivity[0, group],
+            action_sensitivity_low=sensitivity[1, group],
+            action_sensitivity_high=sensitivity[2, group],
+            moved=analysis.on_state.found[group],
+            leaks=leaked.get(group),
         )
-        for block, name in enumerate(result.design.features)
+        for group, name in enumerate(analysis.design.features)
     }
 
 
-def _fit(result: Study) -> dict[str, Fit]:
-    design, fits = result.design, {}
-    means, variances = result.world.mean(), result.world.variance()
-    changes = OUTCOMES + np.arange(design.edges[len(design.features)])
-    for name, columns in (("reward", [REWARD]), ("ending", [ENDING]), ("next_state", changes)):
-        rows = ~np.isnan(design.targets[:, columns]).any(axis=1)
-        actual, mean, variance = (
-            each[:, columns][rows] for each in (design.targets, means, variances)
-        )
-        if not actual.size or actual.var(axis=0).max() < 1e-3:
-            continue
-        usual, squared = actual.var(axis=0) + 1e-8, np.square(actual - mean)
-        if name == "ending":
-            ended = actual > 0
-            chance = (ended.mean() + mean * design.outcome_scale[ENDING]).clip(1e-3, 1 - 1e-3)
-            gains = np.log(
-                np.where(ended, chance / ended.mean(), (1 - chance) / (1 - ended.mean()))
-            )
-        else:
-            gains = (np.log(usual / variance) + 1 - squared / variance) / 2
-        fits[name] = Fit(
-            explained=1 - squared.mean(axis=0).sum() / usual.sum(),
-            log_likelihood_gain=gains.mean(axis=0) @ usual / usual.sum(),
-        )
-    return fits
+def _fits(analysis: Analysis) -> dict[str, Fit]:
+    design, model = analysis.design, analysis.outcome_model
+    fits = {"reward": _gaussian_fit(model, [REWARD]), "ending": _ending_fit(model)}
+    if analysis.dynamics_model is not None:
+        columns = list(range(design.edges[len(design.features)]))
+        fits["next_state"] = _gaussian_fit(analysis.dynamics_model, columns)
+    return {name: fit for name, fit in fits.items() if fit is not None}
+
+
+def _gaussian_fit(model: ActionModel, columns: list[int]) -> Fit | None:
+    """The held-out fit of these targets, with normal errors. None if they do not vary."""
+    sample = model.targets.sample
+    variance = sample.variance(model.targets.values[:, columns]) + 1e-8
+    if variance.max(initial=0) < 1e-3:
+        return None
+    error = sample.mean(np.square(model.residual[:, columns])) + 1e-8
+    gain = np.average(np.log(variance / error) / 2, weights=variance)
+    return Fit(explained=1 - error.sum() / variance.sum(), log_likelihood_gain=gain)
+
+
+def _ending_fit(model: ActionModel) -> Fit | None:
+    """The same for the ending, with a Bernoulli likelihood."""
+    fit, targets = _gaussian_fit(model, [ENDING]), model.targets
+    if fit is None:
+        return None
+    ended = targets.values[:, ENDING] > 0
+    rate = targets.sample.mean(ended)
+    predicted = (rate + model.prediction[:, ENDING] * targets.scale[ENDING]).clip(1e-3, 1 - 1e-3)
+    gains = np.log(np.where(ended, predicted / rate, (1 - predicted) / (1 - rate)))
+    return Fit(explained=fit.explained, log_likelihood_gain=targets.sample.mean(gains))

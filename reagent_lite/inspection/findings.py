@@ -1,4 +1,4 @@
-"""What `inspect.json` holds."""
+"""What `inspect` returns, which is also what `inspect.json` holds."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from reagent_lite.data.actions import ActionKind
+from reagent_lite.inspection.page import render_page
+from reagent_lite.output import contents
+from reagent_lite.pages import embed
 
 FORMAT = "reagent-lite inspection"
 JSON_FILE, HTML_FILE = "inspect.json", "inspect.html"
@@ -22,7 +25,7 @@ class Reason(_Part):
     code: str
     text: str
     warning: bool = False
-    """It is something to look into, rather than a ground of the verdict."""
+    """Whether it is something to look into, rather than a reason for the verdict."""
 
 
 class Effect(_Part):
@@ -32,11 +35,11 @@ class Effect(_Part):
     low: float
     high: float
     found: bool
-    """It is beyond what chance, or an error of the models, would give."""
+    """Whether it is significant, and larger than the models' errors could explain."""
 
 
 class FeatureFindings(_Part):
-    """Both measures are shares of variance, with 95% intervals."""
+    """Permutation importance, and the action's effect on the feature: shares of variance."""
 
     importance: float = 0.0
     importance_low: float = 0.0
@@ -45,29 +48,33 @@ class FeatureFindings(_Part):
     action_sensitivity_low: float = 0.0
     action_sensitivity_high: float = 0.0
     moved: bool = False
-    """The action is found to change it."""
+    """Whether the action is found to change it."""
     leaks: str | None = None
-    """The outcome that it seems to give away."""
+    """The outcome that it seems to leak."""
 
 
 class Fit(_Part):
-    """How well the model predicts one target, on episodes that it did not see."""
+    """How well the model predicts one target on held-out episodes."""
 
     explained: float
-    """The share of variance; below 0 it is worse than the mean."""
+    """R squared. Below 0 the model is worse than the mean."""
     log_likelihood_gain: float
-    """Nats a row, over a model that ignores the state and the action."""
+    """Nats per row, over a model that ignores the state and the action."""
 
 
 class ActionUse(_Part):
+    """In how many rows an action, or an action with some feature value, was taken."""
+
     action: str
     taken: int
     if_uniform: float
-    """How often a uniform logger would have taken it."""
+    """How often a uniform policy would have taken it."""
     rare: bool
 
 
 class Inspection(_Part):
+    """Whether logs suit reinforcement learning, and why. A notebook shows it as a page."""
+
     format: str = FORMAT
     format_version: int = 1
     verdict: Verdict
@@ -80,12 +87,20 @@ class Inspection(_Part):
     action_kind: ActionKind
     actions: list[ActionUse]
     exploration: float
-    """From 0, where the state decides the action, to 1 for a uniform logger."""
+    """From 0, where the state decides the action, to 1 for a uniform behavior policy."""
     propensities: Literal["logged", "estimated"]
     rows: int
     episodes: int
     """Those that were examined: all, or a sample."""
     rows_in_logs: int
+
+    def _repr_html_(self) -> str:
+        return embed(render_page(self))
+
+
+def write_inspection(folder: Path, inspection: Inspection) -> None:
+    (folder / JSON_FILE).write_text(inspection.model_dump_json(indent=2), encoding="utf-8")
+    (folder / HTML_FILE).write_text(render_page(inspection), encoding="utf-8")
 
 
 def is_inspection(folder: Path) -> bool:
@@ -94,4 +109,4 @@ def is_inspection(folder: Path) -> bool:
         ours = json.loads((folder / JSON_FILE).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         return False
-    return ours and {file.name for file in folder.iterdir()} <= {JSON_FILE, HTML_FILE}
+    return ours and contents(folder) <= {JSON_FILE, HTML_FILE}

@@ -5,8 +5,7 @@ from gymnasium import spaces
 
 from reagent_lite.data.actions import Discrete
 from reagent_lite.envs.actors import RandomActor
-from reagent_lite.envs.adapter import Adapter
-from reagent_lite.envs.spaces import MISSING, Amount, Named
+from reagent_lite.envs.adapter import MISSING, Adapter, Amount, Named
 from reagent_lite.errors import InputError
 
 

@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.inspect_problems import PROBLEMS, Logging, make_logs
 from reagent_lite.errors import InputError
+from reagent_lite.inspection.findings import Inspection
 from reagent_lite.pipeline.inspect import inspect
 from tests.inspection.test_verdicts import changed
 
@@ -41,6 +42,7 @@ def browser():
         yield app
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_verdict_and_writes_both_files(run, logs):
     done, output = run
     assert done.returncode == 0, done.stderr
@@ -55,6 +57,7 @@ def test_the_command_prints_the_verdict_and_writes_both_files(run, logs):
     assert stored["features"]["same"]["action_sensitivity"] == 0
 
 
+@pytest.mark.slow
 def test_the_page_draws_its_plots_on_a_phone_and_keeps_names_as_text(run, browser):
     page = browser.new_page(viewport={"width": 390, "height": 800})
     page.goto((run[1] / "inspect.html").as_uri())
@@ -64,9 +67,38 @@ def test_the_page_draws_its_plots_on_a_phone_and_keeps_names_as_text(run, browse
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_it_replaces_its_own_output_and_no_other(run, logs, tmp_path):
-    (tmp_path / "inspect.json").write_bytes((run[1] / "inspect.json").read_bytes())
-    assert inspect(logs.slice(0, 100), tmp_path).rows == 100
+@pytest.mark.slow
+def test_a_notebook_shows_the_page_and_keeps_its_own_style(run, browser):
+    inspection = Inspection.model_validate_json((run[1] / "inspect.json").read_text())
+    page = browser.new_page()
+    page.set_content(f"<title>notebook</title><h1 id=mine>Mine</h1>{inspection._repr_html_()}")
+    assert page.frame_locator("iframe").locator("h1").inner_text() == "Bandit"
+    assert page.evaluate("getComputedStyle(mine).color") == "rgb(0, 0, 0)"
+    assert page.title() == "notebook"
+
+
+def test_without_an_output_it_writes_and_prints_nothing(logs, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert inspect(logs.slice(0, 100)).rows == 100
+    assert not list(tmp_path.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+def test_ctrl_c_within_a_fit_stops_it_and_leaves_nothing(logs, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sklearn.neural_network.MLPRegressor._backprop", interrupt)
+    for table in (logs, logs.drop_columns("action_probability")):
+        with pytest.raises(KeyboardInterrupt):
+            inspect(table.slice(0, 100), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_replaces_its_own_output_and_no_other(logs, tmp_path):
+    (tmp_path / "inspect.json").write_text('{"format": "reagent-lite inspection"}')
+    inspection = inspect(logs.slice(0, 100), tmp_path)
+    assert Inspection.model_validate_json((tmp_path / "inspect.json").read_text()) == inspection
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="did not write"):
         inspect(logs, tmp_path)
