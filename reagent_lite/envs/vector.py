@@ -91,6 +91,6 @@ class VectorPlayer:
         translated = []
         for copy, observation in enumerate(iterate(self._envs.observation_space, observations)):
             # Gymnasium batches `info` by key, and `_key` says which of the copies gave it.
-            info = {key: infos[key][copy] for key in keys if infos[f"_{key}"][copy]}
+            info: dict[str, Any] = {key: infos[key][copy] for key in keys if infos[f"_{key}"][copy]}
             translated.append(self._adapter.observe(observation, info))
         return translated
