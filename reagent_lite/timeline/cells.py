@@ -4,25 +4,26 @@ Columns that are read in the same way are laid end to end and go through one que
 follows the number of cells and not the number of columns.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
-from typing import Literal, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.data.values import BOOLEAN_WORDS, MISSING_NUMBER_WORDS
-from reagent_lite.timeline.arrays import standard, whole
+from reagent_lite.timeline.arrays import is_list, standard, whole
 
-Database = duckdb.DuckDBPyConnection
 Strings = Literal["string", "csv", "json"]
 """What a source's strings are: typed as such, CSV cells that may be anything, or JSON values."""
 Kind = Literal["integer", "float", "decimal", "boolean", "time", "null", "nested"] | Strings
 DecimalMark = Literal["point", "comma", "plain", "unclear"]
 """With "plain", 1,234 is refused and 1.234 is a fraction. With "unclear", both are refused."""
+NumberOfTime = Literal["epoch", "spreadsheet_days", "nothing"]
 DateOrder = Literal["day_first", "month_first"]
 
 Group = TypeVar("Group", bound=Hashable)
@@ -44,10 +45,8 @@ class Cells:
             return cls(pc.if_else(pc.equal(text, "null"), None, text), "json")
         if isinstance(arrow, pa.FixedShapeTensorType):
             return cls(array.storage, "nested")
-        if types.is_nested(arrow) and not types.is_union(arrow):
+        if is_list(arrow) or types.is_map(arrow) or types.is_struct(arrow):
             return cls(array, "nested")
-        if types.is_time(arrow):  # seconds since midnight
-            array = standard(array).view(pa.duration("us"))
         array = standard(array)
         if types.is_decimal(arrow) and types.is_string(array.type):
             return cls(array, "json")  # too many digits for DuckDB, but numbers all the same
@@ -82,11 +81,11 @@ class Reading:
     """How the cells of one column become values."""
 
     type: Literal["number", "integer", "boolean", "time", "seconds", "name", "text"]
-    """"seconds" is a number that may be written as a date. A name is an id, an action or a
-    category, while "text" is the cell as it was written."""
+    """A name is an id, an action or a category, while text is the cell as it was written.
+    Seconds are a number that may be written as a date."""
     mark: DecimalMark = "plain"
     date_order: DateOrder = "day_first"
-    counts: Literal["epoch", "spreadsheet_days", "nothing"] = "nothing"
+    counts: NumberOfTime = "nothing"
     """What a number stands for in a column of times."""
     missing: tuple[str, ...] = ()
     """The CSV cells that stand for a missing name."""
@@ -120,26 +119,33 @@ def _listed(words: Iterable[str]) -> str:
     return ", ".join(map(literal, words))
 
 
-def define_macros(db: Database) -> None:
-    """Make the functions of cells.sql known to a database and all its cursors."""
+@functools.cache
+def _database() -> duckdb.DuckDBPyConnection:
+    """An empty database that knows the macros of cells.sql.
+
+    It has no threads of its own, since batches are already converted side by side.
+    """
     true = _listed(word for word, value in BOOLEAN_WORDS.items() if value)
     false = _listed(word for word, value in BOOLEAN_WORDS.items() if not value)
-    db.execute(f"""
-        CREATE OR REPLACE MACRO is_missing(t) AS lower(trim(t)) IN ({_listed(MISSING_NUMBER_WORDS)});
-        CREATE OR REPLACE MACRO boolean_word(t) AS
+    config: dict[str, Any] = {"threads": 1, "temp_directory": "", "autoinstall_known_extensions": 0}
+    database = duckdb.connect(config=config)
+    database.execute(f"""
+        SET GLOBAL TimeZone = 'UTC';
+        CREATE MACRO is_missing(t) AS lower(trim(t)) IN ({_listed(MISSING_NUMBER_WORDS)});
+        CREATE MACRO boolean_word(t) AS
             CASE WHEN lower(t) IN ({true}) THEN true WHEN lower(t) IN ({false}) THEN false END;
+        {Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")}
     """)
-    db.execute(files(__package__).joinpath("cells.sql").read_text(encoding="utf-8"))
+    return database
 
 
-def query(db: Database, sql: str, **columns: pa.Array) -> dict[str, pa.Array]:
+def query(sql: str, **columns: pa.Array) -> dict[str, pa.Array]:
     """Run SQL on arrays as the table `cells`. The rows keep their order."""
-    db.register("cells", pa.table(columns))
-    try:
-        result = db.sql(sql).to_arrow_table()
-    finally:
-        db.unregister("cells")
-    return {name: whole(result[name]) for name in result.column_names}
+    with _database().cursor() as cursor:
+        if columns:
+            cursor.register("cells", pa.table(columns))
+        result = cursor.sql(sql).to_arrow_table()
+    return dict(zip(result.column_names, map(whole, result.columns), strict=True))
 
 
 _TEXT = {
@@ -172,7 +178,7 @@ def end_to_end(
         yield group, indices, Cells(pa.concat_arrays([columns[i].array for i in indices]), kind)
 
 
-def read(db: Database, columns: Sequence[Cells], readings: Sequence[Reading]) -> list[Values]:
+def read(columns: Sequence[Cells], readings: Sequence[Reading]) -> list[Values]:
     """The values of each column."""
     found = {
         index: Values(array)
@@ -181,7 +187,7 @@ def read(db: Database, columns: Sequence[Cells], readings: Sequence[Reading]) ->
     }
     groups = end_to_end(columns, lambda index: None if index in found else readings[index])
     for reading, indices, cells in groups:
-        result = query(db, _conversion(cells.kind, reading), x=cells.array)
+        result = query(_conversion(cells.kind, reading), x=cells.array)
         start = 0
         for index in indices:
             size = len(columns[index].array)
@@ -205,8 +211,9 @@ def _cast(cells: Cells, reading: Reading) -> pa.Array | None:
         case ("number" | "seconds", "integer" | "boolean") | ("boolean", "boolean"):
             return array.cast(wanted, safe=False)
         case "number" | "seconds" | "time", "time":
-            zone = getattr(array.type, "tz", None)
-            micros = array.cast(pa.timestamp("us", zone)).cast(pa.int64())
+            # Since 1970 or, for a time of day, since midnight.
+            moments = array.cast(pa.timestamp("us")) if pa.types.is_date(array.type) else array
+            micros = moments.cast(pa.int64())
             if reading.type == "time":
                 return micros
             return pc.divide(micros.cast(wanted, safe=False), 1e6)
@@ -230,9 +237,9 @@ def _conversion(kind: Kind, reading: Reading) -> str:
         return f"SELECT {value} AS value, NULL AS unread FROM {source}"
     if reading.type == "name":
         return f"SELECT {_name(kind, reading)} AS value, NULL AS unread FROM {source}"
-    # Only text is written with a decimal comma; a JSON number never is.
-    number = f"to_number(t, '{reading.mark if kind in ('csv', 'string', 'json') else 'point'}')"
-    if kind == "json" and reading.mark in ("comma", "unclear"):
+    number = f"to_number(t, '{reading.mark}')"
+    if kind != "csv" and reading.mark in ("comma", "unclear"):
+        # Only text has a decimal comma. A JSON number never does.
         number = f"CASE WHEN quoted THEN {number} ELSE to_number(t, 'point') END"
     date = f"date_micros(t, '{reading.date_order}')"
     counted = {
@@ -249,17 +256,22 @@ def _conversion(kind: Kind, reading: Reading) -> str:
     }[reading.type]
     return f"""
         WITH trimmed AS (SELECT unpadded(t) AS t, quoted FROM {source}),
-             numbers AS (SELECT t, {number if reading.type != "boolean" else "NULL"} AS n FROM trimmed),
+             numbers AS (SELECT t, {"NULL" if reading.type == "boolean" else number} AS n
+                         FROM trimmed),
              parsed AS (SELECT t, {value} AS value FROM numbers)
-        SELECT value, CASE WHEN value IS NOT NULL THEN NULL WHEN NOT is_missing(t) THEN t END AS unread
+        SELECT value,
+               CASE WHEN value IS NOT NULL THEN NULL WHEN NOT is_missing(t) THEN t END AS unread
         FROM parsed
     """
 
 
 def _name(kind: Kind, reading: Reading) -> str:
     """A name is text as it stands: 007 and 7 differ. Only a number loses its ".0"."""
-    missing = {"csv": reading.missing, "json": ("NaN", *reading.missing)}.get(kind, ())
-    as_written = "false" if reading.whole_numbers else "true" if kind == "csv" else "quoted"
+    # JSON's NaN is how Python writes a missing value of any type.
+    missing = ("NaN", *reading.missing) if kind == "json" else reading.missing
+    as_written = "true" if kind == "csv" else "quoted"
+    if reading.whole_numbers:
+        as_written = "false"
     return f"""
         CASE WHEN t IN ({_listed(["", *missing])}) THEN NULL
              WHEN {as_written} THEN t ELSE without_point_zero(t) END

@@ -3,9 +3,9 @@
 Values that could not be read at all are already in the row's `_problem`.
 """
 
+from reagent_lite.timeline.dialect import Dialect, case, double, finite
 from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import Check, record
-from reagent_lite.timeline.dialect import Dialect, case, double, finite
 
 # float32 arithmetic can put a certainty just above 1, and rounding can move a sum.
 _ONE = 1 + 1e-6

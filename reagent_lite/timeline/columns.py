@@ -4,14 +4,14 @@ import difflib
 import fnmatch
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from reagent_lite.data.values import MAX_FEATURES
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.settings.logs import Columns
-from reagent_lite.timeline.limits import MAX_FEATURES
 
 # What an earlier timeline, ReAgent's or this one, added.
 _DERIVED = (
@@ -33,7 +33,11 @@ MASK_ROLES = ("possible_actions_mask", "possible_next_actions_mask")
 FEATURE_ROLES = (*STATE_ROLES, *ACTION_ROLES, "metrics")
 ID_ROLES = ("mdp_id", "decision_id", "feedback_id", "unit_id")
 TIME_ROLES = ("sequence_number", "timestamp", "ds")
+BOOLEAN_ROLES = ("terminal", "truncated", "began_earlier")
+INTEGER_ROLES = ("action_index", "sequence_number_ordinal")
 NUMBER_ROLES = ("reward", "action_probability", "time_diff", "weight")
+
+MAX_ACTIONS = 100_000
 
 _ALIASES = {
     "action_probability": "propensity",
@@ -110,6 +114,9 @@ class _Columns:
         self.top = [name for name in top if name and not _INDEX.fullmatch(name)]
         self.all = dict.fromkeys([*self.top, *nested])
         self._by_loose = {loose(name): name for name in reversed(self.all)}
+        self._by_prefix: dict[str, list[str]] = defaultdict(list)
+        for column in (column for column in self.top if "." in column):
+            self._by_prefix[loose(column.partition(".")[0])].append(column)
 
     def find(self, name: str) -> str | None:
         if name in self.all:
@@ -119,9 +126,9 @@ class _Columns:
     def dotted(self, prefix: str) -> dict[str, str]:
         """The columns prefix.NAME, by NAME."""
         features = {}
-        for column in (column for column in self.top if "." in column):
-            head, _, name = (part.strip() for part in column.partition("."))
-            if name and loose(head) == loose(prefix):
+        for column in self._by_prefix.get(loose(prefix), ()):
+            head, _, name = map(str.strip, column.partition("."))
+            if name:
                 # A header whose case was changed has changed the feature's name with it.
                 recased = head != prefix and head != head.lower()
                 features[name.lower() if recased else name] = column
@@ -159,7 +166,7 @@ def resolve(
             continue
         for name in wanted:
             column = columns.find(name)
-            is_alias = name == _ALIASES.get(role) != getattr(settings.columns, role, None)
+            is_alias = name == _ALIASES.get(role) and name != getattr(settings.columns, role)
             if column and not (is_alias and column in claimed):
                 layout.single[role] = column
                 break

@@ -6,18 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.timeline import arrays, cells
-from reagent_lite.timeline.cells import Cells, Database, Reading
+from reagent_lite.timeline.cells import Cells, Reading
 from reagent_lite.timeline.columns import (
     ACTION_ROLES,
     CANDIDATE_ROLES,
     MASK_ROLES,
     STATE_ROLES,
 )
-from reagent_lite.timeline.limits import MAX_NESTING
 from reagent_lite.timeline.manifest import FeatureType
 from reagent_lite.timeline.plan import FEATURE_TYPES, Plan
-from reagent_lite.timeline.problems import SEPARATOR, Check
+from reagent_lite.timeline.problems import SEPARATOR, UNLISTED, Check
 from reagent_lite.timeline.staging import Key
 
 _CHECK_OF_TYPE: dict[str, Check] = {"boolean": "not_a_boolean", "time": "bad_time"}
@@ -26,16 +26,14 @@ _CHECK_OF_ROLE: dict[str, Check] = {
     "action_index": "bad_action_index",
     "action_probabilities": "bad_distribution",
 }
-_TOO_DEEP = r"(?:[\[{][^\[\]{}]*){%d}" % (MAX_NESTING + 1)  # noqa: UP031
+_TOO_DEEP = r"(?:[\[{][^\[\]{}]*){%d}" % (MAX_DEPTH + 1)  # noqa: UP031
 
 
 class Converter:
     """Converts one batch. A value that cannot be read becomes null, and its row's `problem`."""
 
-    def __init__(
-        self, db: Database, plan: Plan, source: int, staged: Mapping[Key, Cells], rows: int
-    ) -> None:
-        self._db, self._plan, self._source = db, plan, source
+    def __init__(self, plan: Plan, source: int, staged: Mapping[Key, Cells], rows: int) -> None:
+        self._plan, self._source = plan, source
         self._staged, self._rows = staged, rows
         self.problem = pa.nulls(rows, pa.string())
         for key, broken in staged.items():
@@ -47,7 +45,7 @@ class Converter:
                 )
         readings = {key: plan.readings.get((source, key)) for key in staged}
         used = {key: reading for key, reading in readings.items() if reading}
-        found = cells.read(db, [staged[key] for key in used], list(used.values()))
+        found = cells.read([staged[key] for key in used], list(used.values()))
         self._values = {key: values.array for key, values in zip(used, found, strict=True)}
         logs = plan.settings.logs
         for (key, reading), values in zip(used.items(), found, strict=True):
@@ -110,7 +108,7 @@ class Converter:
                     self._fail_at(key, "bad_vector", pc.if_else(differs, shown, None))
             elif key.form == "value" and key.path:
                 text = self._read(staged, Reading("text"))
-                (number,) = cells.read(self._db, [staged], [Reading("number")])
+                (number,) = cells.read([staged], [Reading("number")])
                 is_given = number.array.is_valid()
                 if number.unread:
                     is_given = pc.or_(is_given, number.unread.is_valid())
@@ -119,7 +117,7 @@ class Converter:
                 self._fail_at(key, "bad_json", pc.if_else(is_given, text, None))
 
     def _read(self, column: Cells, reading: Reading) -> pa.Array:
-        return cells.read(self._db, [column], [reading])[0].array
+        return cells.read([column], [reading])[0].array
 
     def _features(
         self, role: str, types: Mapping[str, FeatureType], rows: int
@@ -152,11 +150,10 @@ class Converter:
 
     def _candidates(self, role: str) -> pa.Array | None:
         plan, lists = self._plan, self._staged.get(Key(role, form="lists"))
-        mask = self._staged.get(Key(f"{role}_mask", form="lists"))
-        if numbered := lists if plan.masks else None if lists else mask:
-            numbers = pa.array(arrays.item_indices(numbered.array)).cast(pa.string())
-            is_usable = plan.action_kind == "discrete"
-            return arrays.with_items(numbered.array, numbers) if is_usable else None
+        mask = lists if plan.masks else self._staged.get(Key(f"{role}_mask", form="lists"))
+        if mask and (plan.masks or not lists) and plan.action_kind == "discrete":
+            numbers = pa.array(arrays.item_indices(mask.array)).cast(pa.string())
+            return arrays.with_items(mask.array, numbers)
         if lists is None:
             return None
         size = len(arrays.items(lists.array)[1])
@@ -221,8 +218,7 @@ class Converter:
             return listed
         is_map = _any_given(by_name, self._rows)
         if candidates is None or self._plan.action_kind != "discrete":
-            shown = pc.if_else(is_map, "a map, with no names in possible_actions", None)
-            self._fail("bad_distribution", role, shown)
+            self._fail("bad_distribution", role, pc.if_else(is_map, UNLISTED, None))
             return listed
         column = pc.index_in(arrays.items(candidates)[1], pa.array(by_name)).cast(pa.int64())
         cell = pc.add(pc.multiply(column, self._rows), arrays.item_rows(candidates))
@@ -236,8 +232,9 @@ class Converter:
         candidates = found[role]
         if candidates is None:
             return
-        differs = arrays.lengths(mask) != arrays.lengths(candidates)
-        differs &= (arrays.lengths(mask) > 0) & (arrays.lengths(candidates) > 0)
+        listed, masked = arrays.lengths(candidates), arrays.lengths(mask)
+        allowed = arrays.lengths(_masked(mask, mask))  # the list may be of those alone
+        differs = (listed > 0) & (masked > 0) & (listed != masked) & (listed != allowed)
         self._fail("bad_mask", f"{role}_mask", pc.if_else(differs, "", None))
         found[role] = _masked(candidates, mask)
         if role != "possible_actions":
@@ -249,7 +246,8 @@ class Converter:
             rows, logged = arrays.item_rows(mask), index.fill_null(0).to_numpy()
             forbidden = ~arrays.flags(arrays.items(mask)[1])
             before = rows[forbidden & (arrays.item_indices(mask) < logged[rows])]
-            found["action_index"] = pc.subtract(index, np.bincount(before, minlength=self._rows))
+            shift = np.where(listed == masked, np.bincount(before, minlength=self._rows), 0)
+            found["action_index"] = pc.subtract(index, shift)
 
     def _days(self) -> dict[str, pa.Array]:
         """`ds` as 2024-01-31 where it is a date, and otherwise as written."""
@@ -266,12 +264,10 @@ class Converter:
         aliases = self._plan.extras
         found = {aliases[name]: column.array for name, column in staged.items()}
         texts = [name for name in staged if schema.field(aliases[name]).type == pa.string()]
-        read = cells.read(
-            self._db, [staged[name] for name in texts], [Reading("text")] * len(texts)
-        )
+        read = cells.read([staged[name] for name in texts], [Reading("text")] * len(texts))
         for name, (text, _) in zip(texts, read, strict=True):
             found[aliases[name]] = text
-            if (pc.max(pc.binary_length(text)).as_py() or 0) > MAX_NESTING:
+            if (pc.max(pc.binary_length(text)).as_py() or 0) > MAX_DEPTH:
                 is_deep = pc.match_substring_regex(text.cast(pa.binary()), _TOO_DEEP)
                 self._fail("too_deep", name, pc.if_else(is_deep, "", None))
         return found

@@ -22,6 +22,7 @@ import pyarrow as pa
 
 from reagent_lite.timeline import checks
 from reagent_lite.timeline.arrays import whole
+from reagent_lite.timeline.columns import CANDIDATE_ROLES
 from reagent_lite.timeline.dialect import Dialect, null, select
 from reagent_lite.timeline.engine import Positions
 from reagent_lite.timeline.fingerprint import digest_sql, summary_arrays
@@ -154,7 +155,7 @@ def _logged_values(plan: Plan, sql: Dialect) -> dict[str, str]:
     values |= {name: f"_checked_{name}" for name in checked}
 
     said = ["terminal", "CASE WHEN truncated THEN false END"]
-    if "possible_actions" in values:
+    if "possible_next_actions" in plan.schema.names:
         # Horizon lists no next action after an ending and after a time-out alike, so only a list
         # that is not empty tells which it was.
         said.append(f"CASE WHEN {sql.size('possible_next_actions')} > 0 THEN false END")
@@ -174,7 +175,7 @@ def _logged_next_step(plan: Plan, sql: Dialect) -> dict[str, str]:
         values["_own_next_sum"] = (
             "CASE WHEN _has_next_state_features THEN _next_state_features_sum END"
         )
-    if plan.has("possible_next_actions") and "possible_next_actions" in plan.schema.names:
+    if all(map(plan.has, CANDIDATE_ROLES)) and plan.action_kind != "continuous":
         listed = f"{sql.size('possible_next_actions')} > 0"
         values["_own_next_candidates"] = f"CASE WHEN {listed} THEN possible_next_actions END"
     return values

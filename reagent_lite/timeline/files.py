@@ -17,13 +17,15 @@ import pyarrow as pa
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.manifest import is_transitions
 
+MAX_LINE_BYTES = 32 * 2**20
+
 _SUFFIXES = "parquet|pq|parq|jsonl?|ndjson|dsjson|csv|tsv|feather|arrows?|ipc|orc"
 _LOG_NAME = re.compile(
     rf"(.*\.({_SUFFIXES})|(part|\d)[^.]*(\.c\d+|\.txt)?)(\.(gz|gzip|bz2|zst|zstd))?", re.IGNORECASE
 )
 _SERVICE_NAME = re.compile(r"(decisions|feedback)-.*\.jsonl(\.\w+)?")
 _MAGIC = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY|BZh\d\x17rE": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
-_TABLE_MARKERS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_TABLE_MARKERS = {"_delta_log", ".hoodie"}
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,9 @@ def is_log_name(name: str) -> bool:
 
 def refuse_table_formats(folder: str, names: Iterable[str]) -> None:
     """Refuse a folder, given the names in it, if only a table's log knows which files count."""
-    for marker in _TABLE_MARKERS.keys() & set(names):
+    if _TABLE_MARKERS & set(names):
         raise InputError(
-            f"{folder} is a {_TABLE_MARKERS[marker]} table, whose files also hold deleted rows. "
+            f"{folder} is a Delta or Hudi table, whose files also hold deleted rows. "
             "Give its name in the catalog, with --engine spark, or export its rows as Parquet."
         )
 

@@ -1,5 +1,6 @@
 """Deciding from the survey what a column holds, and how its numbers and dates are spelled."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from reagent_lite.data.values import MISSING_WORDS
 from reagent_lite.errors import InputError
 from reagent_lite.settings.logs import Logs
-from reagent_lite.timeline.cells import DateOrder, DecimalMark
+from reagent_lite.timeline.cells import DateOrder, DecimalMark, NumberOfTime
 from reagent_lite.timeline.columns import NUMBER_ROLES, TIME_ROLES
 from reagent_lite.timeline.manifest import FeatureType
 from reagent_lite.timeline.sources import Source
@@ -24,6 +25,7 @@ from reagent_lite.timeline.survey import (
     count,
 )
 
+_ORDERED = ("day_first", "month_first", "either_order")
 _SPREADSHEET_DAYS = (30_000, 60_000)  # the years 1982 to 2064
 
 
@@ -71,14 +73,14 @@ class Inference:
         booleans = count(seen, "boolean") if count(bare, "boolean") else 0
         texts = count(seen, "text", "capitals", "nested", "boolean") - booleans
         if dates := count(seen, *DATES):
-            if not texts and not amounts and not booleans and self._are_dates(name, seen):
+            if not texts and not amounts and not booleans and not _are_codes(seen):
                 return "number"
             if dates > texts + numbers and texts:
-                self._warn_of_categories(name, seen, "text", "among dates")
+                self._warn_of_categories(name, seen, "text", "dates")
             texts += dates
         if not numbers:
             if amounts > texts:
-                self._warn_of_categories(name, seen, "amount", "that may be amounts")
+                self._warn_of_categories(name, seen, "amount", "numbers")
             # In quotes, "NA" and "none" are words like any other.
             texts += count([s for s in seen if s.quoted and s.example not in ("", "NaN")], *MISSING)
             if texts or amounts:
@@ -101,22 +103,9 @@ class Inference:
     def _warn_of_categories(self, name: str, seen: list[Seen], look: str, what: str) -> None:
         example = next(each.example for each in seen if each.look == look)
         self.warnings.append(
-            f"The feature {name!r} has values such as {example!r} {what}, and is read as "
-            "categories. If they are none, write them as plain numbers or dates."
+            f"The feature {name!r} has values such as {example!r}, and is read as categories. "
+            f"If it holds {what}, write them as plain {what}, and leave unknown ones empty."
         )
-
-    def _are_dates(self, name: str, seen: list[Seen]) -> bool:
-        dates = [each for each in seen if each.look in DATES]
-        if any(len(each.example) <= 8 and each.example.count(".") == 2 for each in dates):
-            return False  # 1.2.10 is more likely a version
-        if self.date_order(seen) is None:
-            self.warnings.append(
-                f"The feature {name!r} has dates such as {dates[0].example!r}, whose order of day "
-                "and month is unclear, and is read as categories. Set logs.date_order to day_first "
-                "or month_first to read them as dates."
-            )
-            return False
-        return True
 
     def _is_served(self, seen: Seen) -> bool:
         return self.sources[seen.source].first.file.service is not None
@@ -142,26 +131,30 @@ class Inference:
             )
         return tuple(word for word in MISSING_WORDS if word != "NA" or not is_code)
 
-    def delimiter(self, source: int) -> str | None:
+    def _delimiter(self, source: int) -> str | None:
         header = self.sources[source].first.header
         return header.delimiter if header else None
 
     def _by_delimiter(self, seen: Iterable[Seen]) -> Mapping[str | None, list[Seen]]:
-        """Text by its file's separator, or None outside CSV. Files with one share their spelling."""
+        """Text by its file's separator, or None outside CSV. Such files share a spelling."""
         groups = defaultdict(list)
         for each in (each for each in seen if each.kind == "csv" or each.quoted):
-            groups[self.delimiter(each.source)].append(each)
+            groups[self._delimiter(each.source)].append(each)
         return groups
 
-    def decimal_mark(self, name: str, seen: list[Seen], delimiter: str | None) -> DecimalMark:
+    def decimal_marks(self, name: str, seen: list[Seen]) -> dict[int, DecimalMark]:
+        """A column's decimal mark in each source that has it as text."""
+        marks: dict[int, DecimalMark] = {}
+        for delimiter, cells in self._by_delimiter(seen).items():
+            mark = self.logs.decimal or self._decimal_mark(name, cells, delimiter)
+            marks |= dict.fromkeys((each.source for each in cells), mark)
+        return marks
+
+    def _decimal_mark(self, name: str, cells: list[Seen], delimiter: str | None) -> DecimalMark:
         """The mark that a column's own cells show. Other columns settle only 1.234 and 1,234."""
-        if self.logs.decimal:
-            return self.logs.decimal
-        cells = self._by_delimiter(seen).get(delimiter, [])
         if own := _shown_mark(cells, delimiter):
             return own
-        unsettled = [each for each in cells if each.look in ("dotted", "either_mark")]
-        if not unsettled:
+        if not count(cells, "dotted", "either_mark"):
             return "plain"
         others = self._tally.get(delimiter, Counter())
         if not others["comma"]:
@@ -178,12 +171,11 @@ class Inference:
             return "unclear"
         if count(cells, "dotted"):
             example = next(each.example for each in cells if each.look == "dotted")
-            read, other = (example, "comma")
-            if mark == "comma":
-                read, other = example.replace(".", ""), "point"
+            read = example.replace(".", "") if mark == "comma" else example
             self.warnings.append(
-                f"{example!r} in {name!r} is read as {read}, and {commas[0].name or commas[0].role!r} "
-                f"has decimal commas. If that is wrong, set logs.decimal={other}."
+                f"{example!r} in {name!r} is read as {read}, while "
+                f"{commas[0].name or commas[0].role!r} has decimal commas. If that is wrong, write "
+                "it without a mark for thousands, and with the file's own decimal mark."
             )
         return mark
 
@@ -198,6 +190,21 @@ class Inference:
             return "day_first" if day_first else "month_first"
         return self._time_order if count(seen, "either_order") else "day_first"
 
+    def feature_date_order(self, name: str, seen: list[Seen]) -> DateOrder:
+        if order := self.date_order(seen):
+            return order
+        unclear = next(each for each in seen if each.look in _ORDERED)
+        raise self._unclear_order(f"the feature {name!r}", unclear, seen)
+
+    def _unclear_order(self, what: str, unclear: Seen, seen: list[Seen]) -> InputError:
+        has_both = count(seen, "day_first") and count(seen, "month_first")
+        cause = "has both orders" if has_both else "could be day first or month first"
+        mend = "Set logs.date_order to day_first or month_first, or write"
+        return InputError(
+            f"{self.sources[unclear.source].first.file.label}: {what}, with dates such as "
+            f"{unclear.example!r}, {cause}. {'Write' if has_both else mend} dates as 2024-01-31."
+        )
+
     def _order_of_times(self) -> DateOrder | None:
         """The order that the columns of times show together. They cannot do without one."""
         seen = self.survey.of(*map(Key, TIME_ROLES))
@@ -207,12 +214,7 @@ class Inference:
         for each in seen:
             is_used = each.key.role != "ds" or self.logs.ds_start or self.logs.ds_end
             if is_used and each.look in ("either_order", *shown) and not self.logs.date_order:
-                cause = "has both orders" if shown else "could be day first or month first"
-                raise InputError(
-                    f"{self.sources[each.source].first.file.label}: the column {each.key.role}, "
-                    f"with dates such as {each.example!r}, {cause}. Set logs.date_order to "
-                    "day_first or month_first, or write dates as 2024-01-31."
-                )
+                raise self._unclear_order(f"the column {each.key.role}", each, seen)
         return None
 
     def sequence_has_dates(self) -> bool:
@@ -231,20 +233,17 @@ class Inference:
         # Mostly whole numbers with a stray fraction are a mistake, not seconds.
         return fractions > count(seen, *NUMBERS) / 3
 
-    def are_spreadsheet_days(self, role: str) -> bool:
+    def what_numbers_count(self, role: str) -> NumberOfTime:
+        """What a number stands for in a column of times."""
         numbers = [seen for seen in self.survey.of(Key(role)) if seen.look in NUMBERS]
-        first, last = _SPREADSHEET_DAYS
-        for seen in numbers:
-            whole = seen.example.partition(",")[0]  # a number with a comma has no range
-            stand_in = float(whole) if whole.isdecimal() else 0
-            if not first <= (seen.low or stand_in) <= (seen.high or stand_in) <= last:
-                return False
-        if numbers:
+        if numbers and all(map(_are_spreadsheet_days, numbers)):
             self.warnings.append(
                 f"{role} holds numbers such as {numbers[0].example}, which are read as a "
                 "spreadsheet's count of days. If they are not, write them as dates."
             )
-        return bool(numbers)
+            return "spreadsheet_days"
+        among_dates = role == "ds" or (role == "sequence_number" and self.sequence_has_dates())
+        return "nothing" if among_dates else "epoch"
 
     def ids_mix_floats(self, role: str) -> bool:
         """Whether 17.0 and 17 are one id: a tool turned the integers of some rows into floats."""
@@ -255,12 +254,11 @@ class Inference:
                 "so different ones may have become equal. Export them as text."
             )
         written = [s for s in seen if s.look == "whole" and (s.quoted or s.kind == "csv")]
-        others = sum(each.count for each in seen) - sum(each.count for each in written)
-        if not written or not others:
+        plain = [each for each in seen if each.look != "text" and each not in written]
+        # Beside 17.1, the id 17.0 may well differ from 17.
+        if not written or not plain or count(seen, "decimal"):
             return False
         example = written[0].example
-        if count(seen, "text"):  # beside 17.1 it may well be another id
-            return False
         self.warnings.append(
             f"{role} has some whole numbers with a decimal point and some without. "
             f"{example!r} is read as {example.partition('.')[0]!r}."
@@ -272,10 +270,9 @@ def _shown_mark(cells: list[Seen], delimiter: str | None) -> DecimalMark | None:
     """The decimal mark of most of the cells that can be read in only one way."""
     commas, points = count(cells, *COMMAS), count(cells, *POINTS)
     dotted = count(cells, "dotted")
-    if commas and not count(cells, "grouped_comma"):
-        # A stray "3,7" must not turn each 1.125 beside it into 1125.
-        if dotted > commas or (dotted and delimiter == ","):
-            points += dotted
+    # A stray "3,7" must not turn each 1.125 beside it into 1125.
+    if commas and not count(cells, "grouped_comma") and (dotted > commas or delimiter == ","):
+        points += dotted
     if commas > points:
         return "comma"
     return "point" if points else None
@@ -284,3 +281,16 @@ def _shown_mark(cells: list[Seen], delimiter: str | None) -> DecimalMark | None:
 def _only_bits(seen: list[Seen]) -> bool:
     numbers = [each for each in seen if each.look in NUMBERS]
     return all(s.look in ("integer", "whole") and {s.low, s.high} <= {0, 1} for s in numbers)
+
+
+def _are_codes(seen: list[Seen]) -> bool:
+    """1.2.10 and 10-11-12 could be dates, but are more likely a version and a code."""
+    examples = (each.example for each in seen if each.look in DATES)
+    return any(re.fullmatch(r"\d\d?[-.]\d\d?[-.]\d\d", example) for example in examples)
+
+
+def _are_spreadsheet_days(seen: Seen) -> bool:
+    whole = seen.example.partition(",")[0]  # for numbers with a comma no range was taken
+    stand_in = float(whole) if whole.isdecimal() else 0
+    first, last = _SPREADSHEET_DAYS
+    return first <= (seen.low or stand_in) <= (seen.high or stand_in) <= last

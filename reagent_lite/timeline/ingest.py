@@ -25,7 +25,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.timeline import cells, columns
 from reagent_lite.timeline.arrays import flags, whole
-from reagent_lite.timeline.cells import Cells, Database, Kind, Reading
+from reagent_lite.timeline.cells import Cells, Kind, Reading
 from reagent_lite.timeline.convert import Converter
 from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.reading import Piece, raw_columns, read_jobs
@@ -78,7 +78,6 @@ class TypedTable:
     inputs: Inputs
     sizes: list[int]
     """The rows of each of `inputs.members`."""
-    _db: Database
     _batches: list[_Batch]
 
     @cached_property
@@ -112,7 +111,7 @@ class TypedTable:
         for batch in batches:
             staged = batch.columns()
             marks = [staged[key] for key in (Key("terminal"), Key("truncated")) if key in staged]
-            for values in cells.read(self._db, marks, [Reading("boolean")] * len(marks)):
+            for values in cells.read(marks, [Reading("boolean")] * len(marks)):
                 firsts.append(self._positions(batch)[flags(values.array)] + 1)
         return np.unique(np.concatenate(firsts))
 
@@ -121,9 +120,8 @@ class TypedTable:
     ) -> pa.Table:
         staged, positions = batch.columns(), self._positions(batch)
         batch.free()
-        with self._db.cursor() as db:
-            converter = Converter(db, self.plan, batch.source, staged, len(positions))
-            found = converter.columns(schema)
+        converter = Converter(self.plan, batch.source, staged, len(positions))
+        found = converter.columns(schema)
         # The service may have been writing its last line.
         served = self.inputs.sources[batch.source].first.file.service is not None
         torn = np.zeros(len(positions), bool)
@@ -138,15 +136,12 @@ class TypedTable:
         return pa.Table.from_arrays([found[name] for name in schema.names], schema=schema)
 
 
-def ingest(
-    inputs: Inputs, settings: Settings, db: Database, scratch: Path, threads: int
-) -> TypedTable:
-    """Read the logs and plan their typed table. `db` and `scratch` must outlive the result."""
-    cells.define_macros(db)
-    first_pass = _FirstPass(inputs, settings, db, scratch)
+def ingest(inputs: Inputs, settings: Settings, scratch: Path, threads: int) -> TypedTable:
+    """Read the logs and plan their typed table. `scratch` must outlive the result."""
+    first_pass = _FirstPass(inputs, settings, scratch)
     for index, source in enumerate(inputs.sources):
         # Columns are known before the reading, except in JSON and for nested fields.
-        if source.first.columns and not _may_be_nested(source, settings):
+        if source.first.format != "json" and not _may_be_nested(source, settings):
             first_pass.require(index, [*source.first.columns, *_added_partitions(source)], [])
     jobs = (
         partial(first_pass.stage, index, job)
@@ -175,7 +170,7 @@ def ingest(
     if all(inputs.sources[batch.source].is_feedback for batch in batches):
         raise no_rows(inputs.label, inputs.warnings)
     plan = Plan(inputs, settings, survey, layouts, list(dict.fromkeys(feedback_columns)))
-    return TypedTable(plan, inputs, sizes, db, batches)
+    return TypedTable(plan, inputs, sizes, batches)
 
 
 def _may_be_nested(source: Source, settings: Settings) -> bool:
@@ -200,8 +195,8 @@ def _settings_for(source: Source, settings: Settings) -> Settings:
 class _FirstPass:
     """Stages batches, on several threads at once."""
 
-    def __init__(self, inputs: Inputs, settings: Settings, db: Database, scratch: Path) -> None:
-        self._inputs, self._settings, self._db, self._scratch = inputs, settings, db, scratch
+    def __init__(self, inputs: Inputs, settings: Settings, scratch: Path) -> None:
+        self._inputs, self._settings, self._scratch = inputs, settings, scratch
         self._room = settings.memory_gb * 1e9 * _SHARE_IN_MEMORY
         self._lock = threading.Lock()
 
@@ -222,22 +217,21 @@ class _FirstPass:
             notes = [note for note in self._inputs.warnings if "logs.encoding" in note]
             raise InputError(" ".join([str(error), *notes[:1]])) from None
 
-    def stage(self, index: int, job: Callable[[Database], Iterator[list[Piece]]]) -> list[_Batch]:
-        with self._db.cursor() as db:
-            return [batch for pieces in job(db) for batch in self._stage(db, index, pieces)]
+    def stage(self, index: int, job: Callable[[], Iterator[list[Piece]]]) -> list[_Batch]:
+        return [batch for pieces in job() for batch in self._stage(index, pieces)]
 
-    def _stage(self, db: Database, index: int, pieces: list[Piece]) -> Iterator[_Batch]:
+    def _stage(self, index: int, pieces: list[Piece]) -> Iterator[_Batch]:
         source = self._inputs.sources[index]
         settings, file = _settings_for(source, self._settings), source.first.file
-        stager = Stager(db, settings, file.label, served=file.service is not None)
+        stager = Stager(settings, file.label, served=file.service is not None)
         try:
-            raw, malformed = raw_columns(db, source, pieces)
+            raw, malformed = raw_columns(source, pieces)
             nested = stager.nested_fields(raw)
             layout = columns.resolve(list(raw), source.roles, settings, list(nested))
             stager.stage(raw | nested, layout)
         except TooSparse as error:
             for part in _split(pieces, error.parts):
-                yield from self._stage(db, index, part)
+                yield from self._stage(index, part)
             return
         staged = stager.columns | {_MALFORMED: Cells(malformed, "string")}
         yield _Batch(
@@ -246,7 +240,7 @@ class _FirstPass:
             names=list(raw),
             nested=list(nested),
             types={key: (each.kind, each.array.type) for key, each in staged.items()},
-            seen=list(look_at(db, index, staged)),
+            seen=list(look_at(index, staged)),
             stored=self._store([each.array for each in staged.values()]),
         )
 

@@ -1,6 +1,8 @@
 """Limits on input, far above real use, so that a wrong file is refused before it fills memory."""
 
-MAX_FEATURES = 20_000
-MAX_ACTIONS = 100_000
-MAX_LINE_BYTES = 32 * 2**20
-MAX_NESTING = 64
+from reagent_lite.data.values import MAX_DEPTH as MAX_NESTING
+from reagent_lite.data.values import MAX_FEATURES
+from reagent_lite.timeline.columns import MAX_ACTIONS
+from reagent_lite.timeline.files import MAX_LINE_BYTES
+
+__all__ = ["MAX_ACTIONS", "MAX_FEATURES", "MAX_LINE_BYTES", "MAX_NESTING"]

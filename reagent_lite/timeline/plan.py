@@ -2,9 +2,8 @@
 
 import difflib
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -16,14 +15,15 @@ from reagent_lite.settings import Settings
 from reagent_lite.timeline.cells import Kind, Reading
 from reagent_lite.timeline.columns import (
     ACTION_ROLES,
+    BOOLEAN_ROLES,
     CANDIDATE_ROLES,
     ID_ROLES,
+    INTEGER_ROLES,
     MASK_ROLES,
     NUMBER_ROLES,
     STATE_ROLES,
     TIME_ROLES,
     Layout,
-    check_width,
     is_flag_name,
 )
 from reagent_lite.timeline.inference import Inference
@@ -37,65 +37,14 @@ from reagent_lite.timeline.survey import (
     MASK_VOTES,
     MISSING,
     NUMBERS,
+    Family,
     Seen,
     Survey,
     count,
 )
 
-Path = tuple[str, ...]
-
 FEATURE_TYPES = {"number": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
-BOOLEAN_ROLES = ("terminal", "truncated", "began_earlier")
-INTEGER_ROLES = ("action_index", "sequence_number_ordinal")
 _SPARSE = re.compile(r".*id_(score_)?list_features")
-
-
-@dataclass
-class Family:
-    """The features that several roles share, as a state and a next state do."""
-
-    survey: Survey
-    roles: tuple[str, ...]
-    kept_as_text: set[str]
-    paths: dict[str, list[Path]] = field(init=False)
-    """Where each feature is staged. {"a.b": 1} and {"a": {"b": 1}} are one feature."""
-    containers: dict[Path, int] = field(init=False)
-    """The maps and vectors that hold them, with the usual length of each vector, or 0."""
-
-    def __post_init__(self) -> None:
-        keys = [key for key in self.survey.types if key.role in self.roles]
-        self.containers = {}
-        for path in {key.path for key in keys if key.form == "length"}:
-            sizes: Counter[int] = Counter()
-            for seen in self.survey.of(*(Key(role, path, "length") for role in self.roles)):
-                sizes[int(seen.look)] += seen.count
-            cells = sum(each.count for each in self.seen([path]) if each.look not in MISSING)
-            # One [1, 2] among numbers is a mistake, and so is one number among vectors.
-            if not path or (2 * sizes.total() >= cells and ".".join(path) not in self.kept_as_text):
-                vectors = [size for size, _ in sizes.most_common() if size]
-                self.containers[path] = vectors[0] if vectors else 0
-        self.paths = defaultdict(list)
-        for path in sorted({key.path for key in keys if key.path and key.form == "value"}):
-            is_inside = all(path[:end] in self.containers for end in range(1, len(path)))
-            if is_inside and path not in self.containers:
-                self.paths[".".join(path)].append(path)
-
-    def names(self, *roles: str) -> list[str]:
-        """The sorted features that any of these roles has."""
-        found = sorted(name for name, paths in self.paths.items() if self._keys(paths, roles))
-        check_width(len(found), roles[0], "The logs")
-        return found
-
-    def _keys(self, paths: Sequence[Path], roles: Sequence[str]) -> list[Key]:
-        keys = (Key(role, path) for role in roles for path in paths)
-        return [key for key in keys if key in self.survey.types]
-
-    def seen(self, paths: Sequence[Path]) -> list[Seen]:
-        return self.survey.of(*self._keys(paths, self.roles))
-
-    def kinds(self, name: str) -> set[str]:
-        keys = self._keys(self.paths[name], self.roles)
-        return {kind for key in keys for kind, _ in self.survey.types[key].values()}
 
 
 class Plan:
@@ -194,16 +143,15 @@ class Plan:
         state = _struct(self.state) if self.state else pa.null()
         action = pa.string() if self.action_kind == "discrete" else _struct(self.action_features)
         times = ("sequence_number", "timestamp", "ds_time")
-        types = dict.fromkeys(
-            ("mdp_id", "decision_id", "unit_id", "model_version", "ds"), pa.string()
-        )
+        names = ("mdp_id", "decision_id", "unit_id", "model_version", "ds")
+        types = dict.fromkeys(names, pa.string())
         types |= dict.fromkeys((*times, *INTEGER_ROLES), pa.int64())
         types |= dict.fromkeys(NUMBER_ROLES, pa.float64())
         types |= dict.fromkeys(BOOLEAN_ROLES, pa.bool_())
         types |= {"state_features": state, "action": action, "next_action": action}
         if self.has("next_state_features"):
             types["next_state_features"] = state
-        if self.has("possible_actions") and self.action_kind != "continuous":
+        if any(map(self.has, CANDIDATE_ROLES)) and self.action_kind != "continuous":
             types |= dict.fromkeys(CANDIDATE_ROLES, pa.list_(action))
         types["action_probabilities"] = pa.list_(pa.float64())
         types |= {alias: self.extra_type(name) for name, alias in self.extras.items()}
@@ -254,21 +202,18 @@ class Plan:
             seen = family.seen(family.paths[name])
             types[name] = kind = fixed or self._infer.feature_type(name, seen, family.kinds(name))
             missing = self._infer.missing_words(name, seen) if kind == "text" else ()
-            marks = {}
-            for key in (Key(role, path) for role in family.roles for path in family.paths[name]):
+            order = None
+            if kind == "number" and not fixed and count(seen, *DATES):
+                order = self._infer.feature_date_order(name, seen)
+            marks = self._infer.decimal_marks(name, seen) if kind == "number" else {}
+            for key in family.keys(family.paths[name]):
                 for source, cells in self._sources_of(key):
-                    if kind == "number":
-                        delimiter = self._infer.delimiter(source)
-                        if delimiter not in marks:
-                            marks[delimiter] = self._infer.decimal_mark(name, seen, delimiter)
-                        order = self._infer.date_order(seen) if count(seen, *DATES) else None
-                        as_type = "seconds" if order and not fixed else "number"
-                        reading = Reading(as_type, marks[delimiter], order or "day_first")
-                    elif kind == "boolean":
-                        reading = Reading("boolean")
-                    else:
+                    mark = marks.get(source, "plain")
+                    if kind == "text":
                         words = missing if self._is_typed_by_people(source, cells) else ()
                         reading = Reading("name", missing=words, whole_numbers=bool(fixed))
+                    else:
+                        reading = Reading("seconds", mark, order) if order else Reading(kind, mark)
                     self.readings[source, key] = reading
         return types
 
@@ -277,16 +222,17 @@ class Plan:
         stated = self.settings.logs.feature_types
         self.action_kind, self.action_features, self.action_parts = "discrete", {}, []
         seen = {name: family.seen(family.paths[name]) for name in names}
-        if family.names("possible_actions"):
+        listed = family.names("possible_actions")
+        self._refuse_slates(family, [name for name in names if name not in listed])
+        if listed:
             self.action_kind = "parametric"
             self.action_features = self._plan_features(family, names)
         elif any(stated.get(name) == "text" or _is_words(seen[name]) for name in names):
             order = self.settings.columns.action
-            listed = [name for name in order if name in names] if isinstance(order, list) else []
-            self.action_parts = list(dict.fromkeys([*listed, *names]))
+            first = [name for name in order if name in names] if isinstance(order, list) else []
+            self.action_parts = list(dict.fromkeys([*first, *names]))
             self._plan_features(family, names, "text")
         elif names:
-            self._refuse_slates(family, names)
             self.action_kind = "continuous"
             self.action_features = self._plan_features(family, names, "number")
 
@@ -294,9 +240,8 @@ class Plan:
         is_discrete = self.action_kind == "discrete"
         self.masks = is_discrete and count(votes, "mask") > count(votes, "names")
         if self.has("possible_actions_mask") and not self.has("possible_actions"):
-            actions = self.survey.of(Key("action"))
-            numbered = (s.look in ("typed", "whole") or s.example.isdecimal() for s in actions)
-            if is_discrete and not self.action_parts and all(numbered):
+            has_names = count(self.survey.of(Key("action")), "text", "decimal")
+            if is_discrete and not self.action_parts and not has_names:
                 self._roles[False].add("possible_actions")
             else:
                 self.warnings.append(
@@ -306,7 +251,7 @@ class Plan:
 
     def _refuse_slates(self, family: Family, names: list[str]) -> None:
         """A list of item numbers looks like a vector, but is no amount of anything."""
-        if not family.containers.get(()) or "number" in self.settings.logs.feature_types.values():
+        if not family.containers.get(()) or "action" in self.settings.logs.feature_types:
             return
         seen = [each for name in names for each in family.seen(family.paths[name])]
         kinds = {kind for name in names for kind in family.kinds(name)}
@@ -314,50 +259,39 @@ class Plan:
         if len(names) > 1 and not has_fractions:
             raise InputError(
                 f"{self.label}: action holds lists of whole numbers, as a ranking of items does. "
-                f"{SLATES} If the numbers are amounts, set logs.feature_types.0=number."
+                f"{SLATES} If the numbers are amounts, set logs.feature_types.action=number."
             )
 
     def _plan_other_roles(self) -> None:
-        infer, logs = self._infer, self.settings.logs
-        has_dates = infer.sequence_has_dates()
-        self.timed = has_dates or infer.sequence_has_seconds()
-        if self.settings.episodes.from_flags:
-            self.timed = False
-        time_order = infer.date_order(self.survey.of(*map(Key, TIME_ROLES)))
+        infer, from_flags = self._infer, self.settings.episodes.from_flags
+        self.timed = not from_flags and (infer.sequence_has_dates() or infer.sequence_has_seconds())
         for key in (key for key in self.survey.types if key.form == "value"):
-            role = key.role
-            if key.path and role != "action_probabilities":
+            is_feature = key.path and key.role != "action_probabilities"
+            if is_feature or (from_flags and key.role in ("mdp_id", "sequence_number")):
                 continue
-            seen = self.survey.of(key)
-            counts = "epoch"
-            if role in TIME_ROLES and (self.timed or role != "sequence_number"):
-                if infer.are_spreadsheet_days(role):
-                    counts = "spreadsheet_days"
-                elif role == "ds" or (role == "sequence_number" and has_dates):
-                    counts = "nothing"
-            whole_numbers = role in ID_ROLES and infer.ids_mix_floats(role)
+            reading = self._reading_of(key.role)
+            marks = infer.decimal_marks(key.role, self.survey.of(key))
             for source, kind in self._sources_of(key):
-                mark = "plain"
-                if role in (*NUMBER_ROLES, *TIME_ROLES):
-                    mark = infer.decimal_mark(role, seen, infer.delimiter(source))
-                if role in NUMBER_ROLES or role == "action_probabilities":
-                    reading = Reading("number", mark)
-                elif role in INTEGER_ROLES or (role == "sequence_number" and not self.timed):
-                    reading = Reading("integer", mark)
-                elif role == "ds" and time_order is None:
-                    reading = Reading("name")  # it is not used, or it would have been refused
-                elif role in TIME_ROLES:
-                    reading = Reading("time", mark, time_order or "day_first", counts)
-                elif role in (*BOOLEAN_ROLES, *MASK_ROLES) or (
-                    self.masks and role in CANDIDATE_ROLES
-                ):
-                    reading = Reading("boolean")
-                elif role in ACTION_ROLES and self._is_typed_by_people(source, kind):
-                    missing = MISSING_WORDS if logs.missing is None else tuple(logs.missing)
-                    reading = Reading("name", missing=missing, whole_numbers=True)
-                else:
-                    reading = Reading("name", whole_numbers=whole_numbers)
-                self.readings[source, key] = reading
+                own = replace(reading, mark=marks.get(source, "plain"))
+                if key.role in ACTION_ROLES and self._is_typed_by_people(source, kind):
+                    stated = self.settings.logs.missing
+                    missing = MISSING_WORDS if stated is None else tuple(stated)
+                    own = replace(own, missing=missing, whole_numbers=True)
+                self.readings[source, key] = own
+
+    def _reading_of(self, role: str) -> Reading:
+        if role in (*NUMBER_ROLES, "action_probabilities"):
+            return Reading("number")
+        if role in INTEGER_ROLES or (role == "sequence_number" and not self.timed):
+            return Reading("integer")
+        if role in (*BOOLEAN_ROLES, *MASK_ROLES) or (self.masks and role in CANDIDATE_ROLES):
+            return Reading("boolean")
+        order = self._infer.date_order(self.survey.of(*map(Key, TIME_ROLES)))
+        # Dates in an unclear order have been refused, except in a ds that nothing depends on.
+        if role in TIME_ROLES and (order or role != "ds"):
+            counts = self._infer.what_numbers_count(role)
+            return Reading("time", date_order=order or "day_first", counts=counts)
+        return Reading("name", whole_numbers=role in ID_ROLES and self._infer.ids_mix_floats(role))
 
     def _check(self) -> None:
         settings, where = self.settings, self.label
@@ -422,6 +356,11 @@ class Plan:
             yield (
                 f"Lists of ids are not supported as features, so the policy does not see "
                 f"{', '.join(sparse)}. Log counts, categories or an embedding instead."
+            )
+        if self.settings.episodes.from_flags and self.has("mdp_id"):
+            yield (
+                "The logs have an mdp_id, but episodes.from_flags cuts episodes in file order "
+                "whatever it says. If episodes are interleaved, remove that setting."
             )
         if self.settings.one_step:
             if not self.has("mdp_id") and (self.has("terminal") or self.has("truncated")):

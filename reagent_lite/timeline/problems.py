@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.settings.logs import Logs
-from reagent_lite.timeline.limits import MAX_NESTING
 from reagent_lite.timeline.dialect import Dialect
 
 Check = Literal[
@@ -37,13 +37,14 @@ Check = Literal[
     "after_terminal",
 ]
 SEPARATOR = "\x1f"
+UNLISTED = "a map by action"
 SLATES = "Slates are not supported: each row holds one action."
 
 _TEXTS: dict[str, str] = {
     "missing_value": "{column} is empty. Fill it in, or remove the row",
     "bad_sequence_number": "{column} is {value}, but the column holds integers or else times",
     "bad_time": "{column} is {value}, which is no date or time. Write it as 2024-01-31T12:00:00Z",
-    "too_deep": f"{{column}} is nested deeper than the limit of {MAX_NESTING}. Leave it out",
+    "too_deep": f"{{column}} is nested deeper than the limit of {MAX_DEPTH}. Leave it out",
     "not_a_boolean": "{column} is {value}, but should be true or false",
     "not_finite": "{column} is {value}, but must be a finite number",
     "other_probability": (
@@ -68,7 +69,7 @@ _TEXTS: dict[str, str] = {
     ),
     "mixed_actions": (
         "{column} is {value}, but elsewhere an action is a map of features or a vector. "
-        "Use one form throughout, in action and possible_actions alike"
+        "Use either names or maps, in action and possible_actions alike"
     ),
     "action_not_possible": (
         "the {column} {value} is not among possible_actions. List it there, spelled the same way, "
@@ -115,6 +116,8 @@ def explain(check: str, column: str, value: str, logs: Logs | None = None) -> st
             return _bad_probability(column, value, logs)
         case "not_a_number":
             return _not_a_number(column, value, logs)
+        case "bad_distribution" if value == UNLISTED:
+            return f"{column} is {value}, which needs the actions' names in possible_actions"
         case "bad_json":
             return _bad_json(column, value)
         case "bad_vector":

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from reagent_lite.timeline import text
 from reagent_lite.timeline.arrays import whole
-from reagent_lite.timeline.cells import Cells, Database, query
+from reagent_lite.timeline.cells import Cells, query
 from reagent_lite.timeline.columns import distinct
 from reagent_lite.timeline.files import is_uri
 from reagent_lite.timeline.sources import Member, Source
@@ -28,12 +28,10 @@ class Piece(NamedTuple):
     rows: pa.Table
 
 
-Read = Callable[[Database], Iterable[Piece]]
+Read = Callable[[], Iterable[Piece]]
 
 
-def read_jobs(
-    source: Source, scratch: Path
-) -> Iterator[Callable[[Database], Iterator[list[Piece]]]]:
+def read_jobs(source: Source, scratch: Path) -> Iterator[Callable[[], Iterator[list[Piece]]]]:
     """Jobs that each give batches of rows, in order. Small files share a batch."""
     reads: list[Read] = []
     size = 0
@@ -48,10 +46,10 @@ def read_jobs(
         yield partial(_batches, reads)
 
 
-def _batches(reads: list[Read], db: Database) -> Iterator[list[Piece]]:
+def _batches(reads: list[Read]) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
     size = 0
-    for piece in (piece for read in reads for piece in read(db) if piece.rows.num_rows):
+    for piece in (piece for read in reads for piece in read() if piece.rows.num_rows):
         batch.append(piece)
         size += piece.rows.get_total_buffer_size()
         if size >= BATCH_BYTES / 2:
@@ -69,10 +67,10 @@ def _reads(number: int, member: Member, scratch: Path) -> Iterator[tuple[Read, i
     """Ways to read each part of a file, with about how many bytes it has."""
 
     def ready(table: pa.Table) -> tuple[Read, int]:
-        return (lambda _: [Piece(number, table)]), table.nbytes
+        return (lambda: [Piece(number, table)]), table.nbytes
 
-    def split(header: text.Header, block: text.Block, db: Database) -> list[Piece]:
-        return [Piece(number, text.csv_rows(db, block, header, member.file.label, scratch))]
+    def split(header: text.Header, block: text.Block) -> list[Piece]:
+        return [Piece(number, text.csv_rows(block, header, member.file.label, scratch))]
 
     if member.format == "parquet":
         yield from _row_groups(number, member)
@@ -97,8 +95,8 @@ def _row_groups(number: int, member: Member) -> Iterator[tuple[Read, int]]:
     ends = (".key_value.key", ".entries.key", ".map.key")
     keys = [c.path for c in leaves if c.path.endswith(ends) and c.physical_type == "BYTE_ARRAY"]
 
-    def read(indices: list[int], _: Database) -> Iterator[Piece]:
-        group = footer.row_group(indices[0])
+    def read(index: int) -> Iterator[Piece]:
+        group = footer.row_group(index)
         values = sum(group.column(column).num_values for column in range(group.num_columns))
         row_bytes = max(group.total_byte_size, 4 * values) / group.num_rows
         rows = int(_batch_bytes(values / group.num_rows) / row_bytes) + 1
@@ -111,23 +109,21 @@ def _row_groups(number: int, member: Member) -> Iterator[tuple[Read, int]]:
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="us",
             )
-            for batch in parquet.iter_batches(rows, indices, use_threads=False):
+            for batch in parquet.iter_batches(rows, [index], use_threads=False):
                 yield Piece(number, pa.table(batch))
 
     for index in range(footer.num_row_groups):
         group = footer.row_group(index)
         if group.num_rows:
-            yield partial(read, [index]), max(group.total_byte_size, 200 * group.num_rows)
+            yield partial(read, index), max(group.total_byte_size, 200 * group.num_rows)
 
 
-def raw_columns(
-    db: Database, source: Source, pieces: list[Piece]
-) -> tuple[dict[str, Cells], pa.Array]:
+def raw_columns(source: Source, pieces: list[Piece]) -> tuple[dict[str, Cells], pa.Array]:
     """Each column of a batch by its own name, and the text of each row that could not be split."""
     first, table = source.first, pa.concat_tables(piece.rows for piece in pieces)
     columns = [whole(column) for column in table.columns]
     if first.format == "json":
-        maps = query(db, "SELECT json_map(x) AS maps FROM cells", x=columns[0])["maps"]
+        maps = query("SELECT json_map(x) AS maps FROM cells", x=columns[0])["maps"]
         raw = spread(maps, "json", first.file.label)
         malformed = pc.if_else(maps.is_null(), columns[0], None)
     elif first.format == "csv":

@@ -18,8 +18,15 @@ from reagent_lite.output import PathLike
 from reagent_lite.settings import Settings
 from reagent_lite.text import detect_encoding
 from reagent_lite.timeline import formats, text
-from reagent_lite.timeline.columns import FEEDBACK_ROLES, KEY_ROLES, LOG_ROLES, known_names, loose
-from reagent_lite.timeline.files import LogFile, compression, decompressed, find_local
+from reagent_lite.timeline.columns import (
+    FEEDBACK_ROLES,
+    KEY_ROLES,
+    LOG_ROLES,
+    known_names,
+    loose,
+    resolve,
+)
+from reagent_lite.timeline.files import LogFile, decompressed, find_local
 from reagent_lite.timeline.formats.converted import by_row_number, in_tables
 from reagent_lite.timeline.tables import Table, to_arrow
 
@@ -28,7 +35,6 @@ LogSource = PathLike | Sequence[PathLike] | Table
 
 _ENCODING_BYTES = 128 * 2**20  # encodings are judged from this much text, shared between files
 _START_BYTES = 2**18
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Member:
     file: LogFile
     format: Literal["parquet", "arrow", "csv", "json"]
     columns: tuple[str, ...] = ()
-    """Empty for JSON, where any line may add a column."""
+    """For JSON only the keys of the first line, since any line may add a column."""
     schema: pa.Schema | None = None
     rows: int | None = None
     """How many there are, if the file says so."""
@@ -48,19 +54,6 @@ class Member:
     """The rows of a table in memory, or of a file in a foreign format."""
     start: bytes = b""
     """A hash of the first rows, to find copies without reading whole files."""
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether this is UTF-8 text with a row on each line, as far as its start shows."""
-        file, header = self.file, self.header
-        if self.converted or self.format == "parquet" or self.encoding != "utf-8":
-            return False
-        with file.reading() as stream:
-            if compression(stream.read(10)) != _CODECS.get(PurePosixPath(file.path).suffix):
-                return False
-        if header is None or header.lines > 1:
-            return header is None
-        return text.has_tidy_quotes(next(text.blocks(file, "utf-8", _START_BYTES)).text, header)
 
     def locate(self, row: int) -> str:
         """Where to find a row, counted from 1: text has lines, and tables have rows."""
@@ -226,7 +219,7 @@ def _look(
             return Member(file, "json", converted=converted, start=start)
         return Member(file, "arrow", tuple(schema.names), schema, converted=converted, start=start)
 
-    if len(head) == size:  # it must end with a whole character
+    if len(head) == size:  # the sample must end with a whole character, in any encoding
         head = head[
             : next((n for n in range(size // 4 * 4, 0, -4) if head[n - 2 : n].isascii()), 0)
         ]
@@ -239,10 +232,14 @@ def _look(
         return None
     start = _hash([first.strip()])
     if first.lstrip().startswith(b"{") or re.search(r"(?i)\.(jsonl?|ndjson)(\.\w+)?$", file.path):
-        return Member(file, "json", encoding=encoding, start=start)
+        # Only to tell layouts apart, so the keys of inner objects do no harm.
+        keys = re.findall(r'"([^"\\]{1,200})"\s*:', first.lstrip().partition(b"\n")[0].decode())
+        return Member(file, "json", tuple(keys), encoding=encoding, start=start)
     header = text.find_header(first, is_known, settings.logs.delimiter)
     if header is None:
         return None
+    if first.strip().count(b"\n") < header.lines:  # files with no rows are no copies
+        start = b""
     return Member(file, "csv", header.names, encoding=encoding, header=header, start=start)
 
 
@@ -254,7 +251,7 @@ def _hash(pieces: Iterable[bytes]) -> bytes:
 
 
 def _content(member: Member) -> Iterator[bytes]:
-    """A file without what compression, an encoding or line ends make of it."""
+    """A file without what an encoding or line ends make of it."""
     if member.converted or member.format == "parquet":
         with member.file.reading() as raw:
             stream = decompressed(raw)
@@ -288,10 +285,10 @@ def _without_copies(members: list[Member], settings: Settings, warnings: list[st
     for member in members:
         stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|bz2|zst|zstd))?$", "", member.file.path)
         by_stem[stem][PurePosixPath(member.file.path).name] = member.file.label
-    for labels_of_stem in (labels for labels in by_stem.values() if len(labels) > 1):
+    for twins in (list(labels.values()) for labels in by_stem.values() if len(labels) > 1):
         warnings.append(
-            f"These files differ in name only by their format: {_some([*labels_of_stem.values()])}. "
-            "All are read, so if they hold the same rows, each counts twice: give only one."
+            f"These files differ in name only by their format: {_some(twins)}. All are read, so if "
+            "they hold the same rows, each counts twice: give only one."
         )
     return members
 
@@ -300,12 +297,16 @@ def _group(logs: Sequence[Member], feedback: Sequence[Member], settings: Setting
     sources: dict[object, Source] = {}
     for number, member in enumerate([*logs, *feedback]):
         roles = _roles(member, settings) if number < len(logs) else FEEDBACK_ROLES
-        types = None if member.schema is None else member.schema.remove_metadata()
-        delimiter = member.header and member.header.delimiter
-        alone = number if member.converted else None
-        file = member.file
-        layout = (member.format, member.columns, types, delimiter, tuple(file.partitions))
-        source = sources.setdefault((roles, layout, file.service, alone), Source(roles))
+        file, converted = member.file, member.converted
+        # What must be equal in the files of one source.
+        shape: object = member.columns
+        if member.format == "json":
+            shape = tuple(resolve(member.columns, roles, settings).single.items())
+        elif member.schema is not None:
+            shape = member.schema.remove_metadata()
+        spelling = (member.header and member.header.delimiter, converted and converted.spreadsheet)
+        origin = (file.service, tuple(file.partitions), converted and (converted.weight,))
+        source = sources.setdefault((roles, member.format, shape, spelling, origin), Source(roles))
         source.members[number] = member
     return list(sources.values())
 

@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.timeline import arrays
-from reagent_lite.timeline.cells import Cells, Database, Strings, as_text, query
+from reagent_lite.timeline.cells import Cells, Strings, as_text, query
 from reagent_lite.timeline.columns import (
     ACTION_ROLES,
     CANDIDATE_ROLES,
@@ -27,7 +28,6 @@ from reagent_lite.timeline.columns import (
     loose,
     stated_names,
 )
-from reagent_lite.timeline.limits import MAX_NESTING
 from reagent_lite.timeline.problems import SLATES
 
 _MAX_CELLS = 8_000_000
@@ -93,8 +93,8 @@ def spread(
 class Stager:
     """Stages one batch of rows into `columns`."""
 
-    def __init__(self, db: Database, settings: Settings, where: str, *, served: bool) -> None:
-        self._db, self._settings, self._where = db, settings, where
+    def __init__(self, settings: Settings, where: str, *, served: bool) -> None:
+        self._settings, self._where = settings, where
         # What a client sent the service as text, it will send as text again.
         self._served = served
         self._others: set[str] = set()
@@ -129,7 +129,7 @@ class Stager:
 
     def stage(self, raw: dict[str, Cells], layout: Layout) -> None:
         self._others = set(layout.single.values())
-        # Candidates show whether an action in brackets is a name, and a slate is told by its action.
+        # Candidates show whether an action in brackets is a name, and the action shows a slate.
         first = (*CANDIDATE_ROLES, *ACTION_ROLES)
         for role in sorted(layout.single, key=lambda role: (*first, role).index(role)):
             self._single(role, layout.single[role], raw[layout.single[role]])
@@ -173,10 +173,11 @@ class Stager:
             self._open_typed(key, column, cells)
             return
         self.columns[key] = cells
-        if cells.is_text and not self._served and len(key.path) < MAX_NESTING:
-            if _starts_with(cells, "[") or (cells.kind != "string" and _starts_with(cells, "{")):
-                parsed = self._parse(cells, only_vectors=True, only_bare_maps=True)
-                self._open(key, column, [parsed.maps, parsed.lists], "json")
+        if not cells.is_text or self._served or len(key.path) >= MAX_DEPTH:
+            return
+        if _starts_with(cells, "[") or (cells.kind != "string" and _starts_with(cells, "{")):
+            parsed = self._parse(cells, only_vectors=True, only_bare_maps=True)
+            self._open(key, column, [parsed.maps, parsed.lists], "json")
 
     def _action(self, role: str, column: str, cells: Cells) -> None:
         """Names, maps of features, or vectors."""
@@ -249,9 +250,7 @@ class Stager:
             self._open_typed(Key(role), column, items)
             return
         if items.kind == "json" and pc.match_substring_regex(items.array, r"^[\[{]").true_count:
-            found = query(
-                self._db, "SELECT json_map(x) m, json_list(x) l FROM cells", x=items.array
-            )
+            found = query("SELECT json_map(x) m, json_list(x) l FROM cells", x=items.array)
             opened = self._open(Key(role), column, list(found.values()), "json")
             items = Cells(pc.if_else(opened, None, items.array), "json")
         self.columns[Key(role)] = items
@@ -300,7 +299,7 @@ class Stager:
                                      WHEN NOT is_missing(t) THEN ltrim(t)[:100] END AS unparsed
             FROM parsed
         """
-        return _Parsed(**query(self._db, sql, x=cells.array))
+        return _Parsed(**query(sql, x=cells.array))
 
     def _wrong_type(self, column: str, cells: Cells, wanted: str) -> InputError:
         return InputError(

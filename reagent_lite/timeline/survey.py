@@ -11,18 +11,20 @@ The looks of text, which `look` in cells.sql tells apart:
     capitals EU       nested [1, 2]     text
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.timeline import arrays
-from reagent_lite.timeline.cells import Cells, Database, Kind, as_text, end_to_end, query
-from reagent_lite.timeline.columns import ID_ROLES, NUMBER_ROLES, TIME_ROLES
+from reagent_lite.timeline.cells import Cells, Kind, as_text, end_to_end, query
+from reagent_lite.timeline.columns import ID_ROLES, NUMBER_ROLES, TIME_ROLES, check_width
 from reagent_lite.timeline.staging import Key
+
+Path = tuple[str, ...]
 
 INTEGERS = ("integer", "zero_led", "spaced")
 POINTS = ("decimal", "whole", "grouped_point")
@@ -52,7 +54,7 @@ class Seen:
     key: Key
     kind: Kind
     look: str
-    """"typed" where the type says it all. For the lengths of vectors, the length."""
+    """It is "typed" where the type says it all. For the lengths of vectors, the length."""
     count: int
     quoted: bool = False
     low: float | None = None
@@ -95,7 +97,55 @@ class Survey:
         return sorted(found, key=lambda each: (each.source, each.look, each.quoted))
 
 
-def look_at(db: Database, source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
+@dataclass
+class Family:
+    """The features that several roles share, as a state and a next state do."""
+
+    survey: Survey
+    roles: tuple[str, ...]
+    kept_as_text: set[str]
+    paths: dict[str, list[Path]] = field(init=False)
+    """Where each feature is staged. {"a.b": 1} and {"a": {"b": 1}} are one feature."""
+    containers: dict[Path, int] = field(init=False)
+    """The maps and vectors that hold them, with the usual length of each vector, or 0."""
+
+    def __post_init__(self) -> None:
+        keys = [key for key in self.survey.types if key.role in self.roles]
+        self.containers = {}
+        for path in {key.path for key in keys if key.form == "length"}:
+            sizes: Counter[int] = Counter()
+            for seen in self.survey.of(*(Key(role, path, "length") for role in self.roles)):
+                sizes[int(seen.look)] += seen.count
+            cells = sum(each.count for each in self.seen([path]) if each.look not in MISSING)
+            # One [1, 2] among numbers is a mistake, and so is one number among vectors.
+            if not path or (2 * sizes.total() >= cells and ".".join(path) not in self.kept_as_text):
+                vectors = [size for size, _ in sizes.most_common() if size]
+                self.containers[path] = vectors[0] if vectors else 0
+        self.paths = defaultdict(list)
+        for path in sorted({key.path for key in keys if key.path and key.form == "value"}):
+            is_inside = all(path[:end] in self.containers for end in range(1, len(path)))
+            if is_inside and path not in self.containers:
+                self.paths[".".join(path)].append(path)
+
+    def names(self, *roles: str) -> list[str]:
+        """The sorted features that any of these roles has."""
+        found = sorted(name for name, paths in self.paths.items() if self.keys(paths, roles))
+        check_width(len(found), roles[0], "The logs")
+        return found
+
+    def keys(self, paths: Sequence[Path], roles: Sequence[str] = ()) -> list[Key]:
+        keys = (Key(role, path) for role in roles or self.roles for path in paths)
+        return [key for key in keys if key in self.survey.types]
+
+    def seen(self, paths: Sequence[Path]) -> list[Seen]:
+        return self.survey.of(*self.keys(paths))
+
+    def kinds(self, name: str) -> set[str]:
+        keys = self.keys(self.paths[name])
+        return {kind for key in keys for kind, _ in self.survey.types[key].values()}
+
+
+def look_at(source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
     """Survey one batch of staged columns."""
     keys, cells = list(columns), list(columns.values())
     queries = [_query_for(key, each) for key, each in columns.items()]
@@ -107,11 +157,11 @@ def look_at(db: Database, source: int, columns: Mapping[Key, Cells]) -> Iterator
             yield Seen(source, key, each.kind, "typed", given)
     for sql, indices, joined in end_to_end(cells, queries.__getitem__):
         owners = np.repeat(np.array(indices, np.int32), [len(cells[i].array) for i in indices])
-        found = query(db, sql.format(source=as_text(joined.kind)), k=owners, x=joined.array)
+        found = query(sql.format(source=as_text(joined.kind)), k=owners, x=joined.array)
         rows = zip(*(column.to_pylist() for column in found.values()), strict=True)
         for index, look, quoted, number, low, high, example in rows:
             yield Seen(source, keys[index], joined.kind, look, number, quoted, low, high, example)
-    yield from _masks_or_names(db, source, columns)
+    yield from _masks_or_names(source, columns)
 
 
 def _query_for(key: Key, cells: Cells) -> str | None:
@@ -131,7 +181,7 @@ MASK_VOTES = Key("possible_actions", form="lists")
 """Its looks count the rows whose possible_actions make sense only as a "mask", or as "names"."""
 
 
-def _masks_or_names(db: Database, source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
+def _masks_or_names(source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
     """[0, 1] could be either. [1, 1] is a mask, and so is [1, 0, 0] or [true, false] with 0."""
     action, items = columns.get(Key("action")), columns.get(Key("possible_actions"))
     if action is None or items is None or items.kind in ("string", "null"):
@@ -153,5 +203,5 @@ def _masks_or_names(db: Database, source: int, columns: Mapping[Key, Cells]) -> 
                count(*) FILTER (as_names AND as_mask IS NOT TRUE) AS names
         FROM judged
     """
-    for look, votes in query(db, sql, x=action.array, items=lists).items():
+    for look, votes in query(sql, x=action.array, items=lists).items():
         yield Seen(source, MASK_VOTES, "nested", look, votes[0].as_py())

@@ -17,9 +17,8 @@ import pyarrow.compute as pc
 
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.arrays import flags, whole
-from reagent_lite.timeline.cells import Database, literal
-from reagent_lite.timeline.files import LogFile, decompressed
-from reagent_lite.timeline.limits import MAX_LINE_BYTES
+from reagent_lite.timeline.cells import literal, query
+from reagent_lite.timeline.files import MAX_LINE_BYTES, LogFile, decompressed
 
 _TITLE_LINES = 50
 _LONGEST_CELL = 2**20  # how far a block is extended in search of a closing quote
@@ -54,6 +53,8 @@ def blocks(file: LogFile, encoding: str, size: int, skip: int = 0) -> Iterator[B
                 stream.readline()
             while text := stream.read(size):
                 text += _rest_of_record(stream, text, f"{file.label}, line", line)
+                # Files that were joined end to end each bring their byte order mark.
+                text = text.replace("\n\ufeff", "\n").removeprefix("\ufeff")
                 yield Block(text.encode(), line)
                 line += text.count("\n")
         except UnicodeError as error:
@@ -84,8 +85,8 @@ def _rest_of_record(stream: io.TextIOWrapper, text: str, where: str, line: int) 
 def find_header(start: bytes, known: Callable[[str], bool], delimiter: str | None) -> Header | None:
     """The line and the separator that give the most known column names, or else the most words.
 
-    DuckDB's sniffer knows no names: it takes a title with as many commas as the header for the
-    header, and prefers the comma in a file with semicolons and decimal commas.
+    DuckDB's sniffer knows no names, so it can take a title that a spreadsheet padded with
+    separators for the header.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     best, best_score = None, (0, 0)
@@ -103,13 +104,6 @@ def find_header(start: bytes, known: Callable[[str], bool], delimiter: str | Non
     return best
 
 
-def has_tidy_quotes(text: bytes, header: Header) -> bool:
-    """Whether each quoted cell stays on its line, and has nothing outside its quotes."""
-    mark = re.escape(header.delimiter.encode())
-    quoted_cell = rb'(?m)(?:^|(?<=%b))"(?:[^"\n]|"")*+"(?=%b|$)' % (mark, mark)
-    return b'"' not in re.sub(quoted_cell, b"", text)
-
-
 def json_lines(text: bytes) -> pa.Array:
     """The lines that are not blank."""
     lines = pc.split_pattern(pa.array([text], pa.string()), "\n").flatten()
@@ -117,7 +111,7 @@ def json_lines(text: bytes) -> pa.Array:
     return lines.filter(pc.not_equal(lines, ""))
 
 
-def csv_rows(db: Database, block: Block, header: Header, label: str, scratch: Path) -> pa.Table:
+def csv_rows(block: Block, header: Header, label: str, scratch: Path) -> pa.Table:
     """A block's trimmed cells, null where empty, and last the text of each malformed row.
 
     Empty rows and repeats of the header are left out.
@@ -127,64 +121,58 @@ def csv_rows(db: Database, block: Block, header: Header, label: str, scratch: Pa
     if b'  "' in text:  # DuckDB allows only one space before a quote
         delimiter = re.escape(header.delimiter.encode())
         text = re.sub(rb'(?m)(^|%b)  +"' % delimiter, rb'\1"', text)
-    try:
-        table = _read_csv(db, text, header.delimiter, width, scratch)
-    except duckdb.InvalidInputException:
+    table = _read_csv(text, header.delimiter, width, scratch)
+    if table is None:
         # Either a quote is not closed, which `_records` reports, or a row has too many cells.
         widest = max((len(cells) for _, cells in _records(block, header, label)), default=0)
-        try:
-            table = _read_csv(db, text, header.delimiter, max(width + 1, widest), scratch)
-        except duckdb.InvalidInputException as error:
-            raise InputError(f"Cannot read {label}: {str(error).splitlines()[0]}") from error
+        table = _read_csv(text, header.delimiter, max(width + 1, widest), scratch)
+    if table is None:
+        raise InputError(f"{label} is not valid CSV from line {block.line} on. Check its quotes.")
 
     # All cells as one array, so that a wide table costs no more than a long one.
-    shape = (table.num_columns, table.num_rows)
+    rows = table.num_rows
     cells = pc.ascii_trim(pa.concat_arrays([whole(column) for column in table.columns]), " ")
-    filled = flags(pc.not_equal(cells, "")).reshape(shape)
-    last_named = max(index for index, name in enumerate(header.names) if name)
-    short = flags(table.column(last_named).is_null().combine_chunks())
-    if short.any():
-        list(_records(block, header, label))  # DuckDB drops what follows a quote that stays open
-    keep = filled.any(axis=0)
-    keep[short] = [
-        any((cell or "").strip() for cell in row.values())
-        for row in table.filter(short).to_pylist()
-    ]
-    first_named = cells.slice(last_named * shape[1], shape[1])
-    for row in np.flatnonzero(flags(pc.equal(first_named, header.names[last_named]))):
-        keep[row] = cells[row :: shape[1]].to_pylist()[:width] != list(header.names)
-
-    malformed = short | filled[width:].any(axis=0)
-    shown = pa.nulls(shape[1], pa.string())
+    filled = flags(pc.not_equal(cells, "")).reshape(table.num_columns, rows)
+    last = max(index for index, name in enumerate(header.names) if name)
+    malformed = flags(cells.slice(last * rows, rows).is_null()) | filled[width:].any(axis=0)
+    keep, shown = filled.any(axis=0), pa.nulls(rows, pa.string())
     if malformed.any():
-        joined = pc.binary_join_element_wise(
-            *table.columns[:100], header.delimiter, null_handling="skip"
-        )
+        joined = pc.binary_join_element_wise(*table.columns, header.delimiter, null_handling="skip")
         shown = pc.if_else(malformed, whole(joined), None)
+        keep &= ~flags(pc.utf8_is_space(shown))
+    for row in np.flatnonzero(flags(pc.equal(cells.slice(last * rows, rows), header.names[last]))):
+        keep[row] = cells[row::rows].to_pylist()[:width] != list(header.names)
+
     usable = (filled & ~malformed).ravel()
     cells = cells if usable.all() else pc.if_else(usable, cells, None)
-    columns = [cells.slice(index * shape[1], shape[1]) for index in range(width)]
-    rows = pa.Table.from_arrays([*columns, shown], [*header.names, ""])
-    return rows if keep.all() else rows.filter(keep)
+    columns = [cells.slice(index * rows, rows) for index in range(width)]
+    table = pa.Table.from_arrays([*columns, shown], [*header.names, ""])
+    return table if keep.all() else table.filter(keep)
 
 
-def _read_csv(db: Database, text: bytes, delimiter: str, width: int, scratch: Path) -> pa.Table:
-    """Every cell as text. A cell that a short row lacks is null."""
+def _read_csv(text: bytes, delimiter: str, width: int, scratch: Path) -> pa.Table | None:
+    """Every cell as text, with null for those that a short row lacks. None if DuckDB cannot."""
+    # DuckDB drops all that follows a quote that is never closed, so a last line must come back.
+    text += b"\nend\n"
     columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(width))
-    size = len(text) + 16
     with tempfile.NamedTemporaryFile(dir=scratch, suffix=".csv") as copy:
         copy.write(text)
         copy.flush()
         path = re.sub(r"[*?\[]", r"[\g<0>]", copy.name)  # DuckDB takes every path for a glob
-        return db.sql(f"""
+        sql = f"""
             FROM read_csv(
                 {literal(path)}, columns = {{{columns}}}, delim = {literal(delimiter)},
                 quote = '"', escape = '"', new_line = '\\n', header = false, auto_detect = false,
                 nullstr = chr(10), allow_quoted_nulls = false, null_padding = true,
                 parallel = false, hive_partitioning = false,
-                max_line_size = {size}, buffer_size = {size}
+                max_line_size = {len(text)}, buffer_size = {len(text) + 16}
             )
-        """).to_arrow_table()
+        """
+        try:
+            table = pa.table(query(sql))
+        except duckdb.InvalidInputException:
+            return None
+    return table[:-1] if table["c0"][-1:].to_pylist() == ["end"] else None
 
 
 def _records(block: Block, header: Header, label: str) -> Iterator[tuple[int, list[str]]]:

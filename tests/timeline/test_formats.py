@@ -54,6 +54,7 @@ SAVED = {
     "header": HEADER.upper().replace("MDP_ID", " Mdp Id ") + "\n" + BODY,
     "spaces": CLEAN.replace(",", ", ").replace("New York", '"New York" '),
     "two files in one": CLEAN.replace("\nNA", f"\n{HEADER}\nNA"),
+    "two files with marks": f"\ufeff{CLEAN}".replace("\nNA", f"\n\ufeff{HEADER}\nNA"),
     "words": CLEAN.replace("true,send", "YES,send")
     .replace("false\n", "0\n")
     .replace(",,,", ",NA,NA,"),
@@ -92,7 +93,8 @@ def test_blocks_may_end_anywhere(tmp_path):
     for encoding in ("utf-16", "utf-8"):
         path = write(tmp_path / "logs.csv", CLEAN.replace("\n", "\r\n").encode(encoding))
         for size in (3, 7, 16):
-            assert b"".join(text.blocks(local_file(path), encoding, size)).decode() == CLEAN
+            blocks = text.blocks(local_file(path), encoding, size)
+            assert b"".join(block.text for block in blocks).decode() == CLEAN
 
 
 def test_ambiguous_dates_name_the_setting(build, refusal):
@@ -279,12 +281,11 @@ def test_folders_and_globs_read_each_file_once(build, tmp_path):
         ("logs.csv.gz", gzip.compress(CLEAN.encode())[:-30], "Cannot read"),
         ("logs.parquet", b"PAR1 and then nothing", "Cannot read"),
         ("logs.xlsx", b"PK\x03\x04", "Excel"),
-        ("logs.json", json.dumps([row("e", 0)]), "one object a line"),
         ("logs.jsonl", as_jsonl([row("e", 0)]).strip() + as_jsonl([row("e", 1)]), "line 1"),
         ("logs.jsonl", [{"mdp_id": "e"}], "no column 'sequence_number'"),
         ("logs.jsonl", [row("e", 0, state_features={})], "state_features is empty"),
         ("logs.jsonl", [row("e", 0, None)], "no transitions"),
-        ("logs.parquet", [row("e", 0, state_features=[1.0])], "should hold a map"),
+        ("logs.parquet", [row("e", 0, state_features=["a"])], "should hold a map"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -64,7 +64,7 @@ class LocalEngine:
             return db.sql(sql).fetchall()
 
     def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
-        typed = ingest(inputs, self._settings, self._db, self._scratch, self._threads)
+        typed = ingest(inputs, self._settings, self._scratch, self._threads)
         self._plan, self._positions = typed.plan, Positions(inputs.members, list(typed.starts))
         jobs = (partial(self._spill, *numbered) for numbered in enumerate(typed.decisions()))
         self._chunks = list(in_parallel(jobs, self._threads))

@@ -172,7 +172,7 @@ class SparkEngine:
             folder.mkdir()
             try:
                 sampled = replace(inputs, sources=sources)
-                typed = ingest(sampled, self._settings, db, folder, thread_count(self._settings))
+                typed = ingest(sampled, self._settings, folder, thread_count(self._settings))
             except InputError:
                 if not scans:
                     raise
