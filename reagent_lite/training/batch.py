@@ -3,7 +3,6 @@
 Fields are gathered from the table when they are read, so an algorithm pays only for those it uses.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -51,41 +50,40 @@ class Observations:
         return candidates.features[candidates.starts[self._indices] + action]
 
 
-@dataclass(frozen=True)
 class Batch:
     """B transitions of up to n steps each."""
 
-    table: TransitionTable
-    rows: Tensor
-    """[B]: which of the table's transitions."""
+    def __init__(self, table: TransitionTable, rows: Tensor) -> None:
+        self._table, self._rows = table, rows
+        self._start = self._gather(table.start)
 
     @property
     def observations(self) -> Observations:
-        return Observations(self.table.observations, self._gather(self.table.start))
+        return Observations(self._table.observations, self._start)
 
     @property
     def action(self) -> Tensor:
         """[B]: the index of the logged action. If it is continuous: [B, A], in [-1, 1]."""
-        return self.table.action.index_select(0, self._gather(self.table.start))
+        return self._table.action.index_select(0, self._start)
 
     @property
     def reward(self) -> Tensor:
         """[B]: the discounted sum of the steps' rewards, in the networks' units."""
-        return self._gather(self.table.reward)
+        return self._gather(self._table.reward)
 
     @property
     def discount(self) -> Tensor:
         """[B]: the factor of the next observation's value; 0 if the episode ended."""
-        return self._gather(self.table.discount)
+        return self._gather(self._table.discount)
 
     @property
     def next_observations(self) -> Observations:
-        return Observations(self.table.observations, self._gather(self.table.end))
+        return Observations(self._table.observations, self._gather(self._table.end))
 
     @property
     def next_action(self) -> Tensor:
         """The action that was logged at the next observation, for SARSA."""
-        return self.table.action.index_select(0, self._gather(self.table.end))
+        return self._table.action.index_select(0, self._gather(self._table.end))
 
     def _gather(self, column: Tensor) -> Tensor:
-        return column.index_select(0, self.rows)
+        return column.index_select(0, self._rows)

@@ -39,7 +39,7 @@ def squared_error(q_values: Tensor, target: Tensor) -> Tensor:
     Returns:
         [B]
     """
-    return (q_values - target).square().mean(1)
+    return functional.mse_loss(q_values, target.expand_as(q_values), reduction="none").mean(1)
 
 
 def categorical_projection(atoms: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
