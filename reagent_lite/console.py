@@ -51,14 +51,6 @@ def is_shown() -> bool:
     return _terminal in _library.handlers
 
 
-def note(text: str) -> None:
-    _library.info(text)
-
-
-def warn(text: str) -> None:
-    _library.warning(text)
-
-
 def progress_bar(*, visible: bool = True) -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),

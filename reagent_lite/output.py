@@ -233,9 +233,3 @@ def _exchange(first: Path, second: Path) -> bool:
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
     return bool(renameat2 and renameat2(here, bytes(first), here, bytes(second), exchange) == 0)
-
-
-@contextmanager
-def exclusive_lock(marker: Path) -> Iterator[None]:
-    with claim(marker):
-        yield

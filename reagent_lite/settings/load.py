@@ -163,7 +163,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"There is no setting {key!r}. Did you mean {_nearest(key)!r}?"
     cause = error["msg"].removeprefix("Value error, ")
     if error["type"].startswith(("date_", "datetime_")):
-        cause = "write it year first, as in 2024-01-31"
+        cause = "write it year first and with dashes, as in 2024-01-31"
     where = f"The setting {key}" if key else "The settings"
     value = "" if isinstance(error["input"], Mapping) else f" cannot be {error['input']!r}"
     return f"{where}{value}: {cause[0].lower()}{cause[1:]}."

@@ -11,7 +11,7 @@ from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError
 from reagent_lite.timeline import Transitions
-from tests.training.problems import LOGGER, MDP, prepare
+from tests.training.problems import BEHAVIOR, MDP, prepare
 
 
 def customers(count):
@@ -64,7 +64,7 @@ def test_a_handful_of_units_still_fills_each_part(count, tmp_path):
 
 def test_any_subset_is_read_whole_though_episodes_span_row_groups(tmp_path):
     transitions = Transitions(
-        tmp_path, prepare(MDP.logs(LOGGER, rows=500), tmp_path).dataset.manifest
+        tmp_path, prepare(MDP.logs(BEHAVIOR, rows=500), tmp_path).dataset.manifest
     )
     whole = pa.concat_tables(map(pq.read_table, transitions.files))
     for file in transitions.files:

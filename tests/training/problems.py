@@ -20,7 +20,6 @@ from reagent_lite.training.run import Run
 GAMMA = 0.9
 MDP = random_mdp(3, states=6, actions=4, mean_length=4, masked=0.25, reward_noise=0.1)
 BEHAVIOR = MDP.best_policy(GAMMA, epsilon=0.7)  # so that cloning its favorite is optimal too
-LOGGER = BEHAVIOR
 QUICK = {
     "gamma": GAMMA,
     "network.hidden": [32, 32],
