@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
+from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.files import LogFile, decompressed
+from reagent_lite.timeline.files import MAX_LINE_BYTES, LogFile, decompressed
 from reagent_lite.timeline.formats.converted import Converted, by_row_number, in_blocks
-from reagent_lite.timeline.limits import MAX_LINE_BYTES, MAX_NESTING
 
 _READ_CHARACTERS = 2**20
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -69,7 +69,7 @@ class _Scanner:
                 end = _DECODER.raw_decode(self._window, self._index)[1]
                 break
             except RecursionError:
-                raise self.error(f"the row is nested past the limit of {MAX_NESTING}") from None
+                raise self.error(f"the row is nested past the limit of {MAX_DEPTH}") from None
             except json.JSONDecodeError as error:
                 # The row may only be cut off by the end of the window.
                 problem = self.error(f"the JSON is not valid ({error.msg})", error.pos)

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from reagent_lite.data.values import MAX_FEATURES
 from reagent_lite.errors import InputError
+from reagent_lite.timeline.columns import MAX_ACTIONS
 from reagent_lite.timeline.formats.converted import Converted, in_tables
-from reagent_lite.timeline.limits import MAX_ACTIONS, MAX_FEATURES
 
 FILE_NAMES = ("metadata.json", "main_data.hdf5")
 NAMESPACE_FILE = "namespace_metadata.json"
