@@ -111,6 +111,12 @@ def test_a_broken_json_array_is_refused_by_line(refusal, text, words):
     assert words in refusal(text, name="logs.json")
 
 
+@pytest.mark.parametrize("orient", ["columns", "split", "table"])
+def test_pandas_other_json_layouts_are_told_the_right_one(refusal, orient):
+    text = pd.json_normalize(ROWS).to_json(orient=orient)
+    assert 'orient="records"' in refusal(text, name="logs.json")
+
+
 def test_feedback_may_come_in_these_formats_too(build, tmp_path):
     rows = [row("e", step, decision_id=f"d{step}") for step in range(2)]
     write(tmp_path / "late" / "a.json", json.dumps([{"decision_id": "d0", "reward": 5}]))
@@ -211,6 +217,13 @@ def test_a_number_cell_is_never_read_with_a_decimal_comma(build):
     found, _ = build(workbook(logs=rows), {"logs.decimal": "comma"}, name="logs.xlsx")
     assert column(found, "state_features") == [{"x": 1.125}, {"x": 3.7}]
     assert column(found, "reward") == [1.125, 2]
+
+
+def test_ids_that_the_spreadsheet_rounded_are_pointed_out(build):
+    rows = [HEADER, [123456789012345678, 0, 2e15, "send", 1]]
+    found, manifest = build(workbook(logs=rows), name="logs.xlsx")
+    assert any("rounded the ids" in each for each in manifest.warnings)
+    assert found[0]["state_features"] == {"x": 2e15}
 
 
 def with_formulas(*results):

@@ -35,6 +35,10 @@ _REFUSED = {
     # These are met only inside a compressed file.
     rb"ARROW1|FEA1|\xff{4}|PK\x03\x04": "a binary file that was compressed as a whole. Unpack it",
 }
+# What pandas' to_json writes by default, and with orient="split" or "table".
+_PANDAS_LAYOUT = re.compile(
+    rb'\{"[^"]*":\{"\d+":.*"reward":\{"\d+":|\{"columns":\[|\{"schema":\{"fields":'
+)
 
 
 def convert(file: LogFile, settings: Settings, is_known: Callable[[str], bool]) -> Converted | None:
@@ -74,7 +78,7 @@ def _convert_zip(file: LogFile, is_known: Callable[[str], bool]) -> Converted:
     try:
         with file.reading() as stream, zipfile.ZipFile(stream) as archive:
             names = archive.namelist()
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
         raise InputError(
             f"{file.label} is a damaged Excel workbook or zip archive. Save or copy it again."
         ) from error
@@ -97,8 +101,14 @@ def _convert_json(file: LogFile, head: bytes, settings: Settings) -> Converted |
     if re.match(rb"\[\s*[{\]]|\{[ \t]*[\r\n]", start):
         encoding = settings.logs.encoding or detect_encoding(_whole_characters(head))
         return json_array.convert(file, encoding)
+    if b"\n" not in start.rstrip() and _PANDAS_LAYOUT.match(start):
+        raise InputError(
+            f'{file.label} is a table in one JSON object. Save it with to_json(orient="records").'
+        )
     # Someone who names the action's column reads the events as JSON Lines, in their own way.
     if dsjson.is_dsjson(start) and settings.columns.action is None:
+        if b"\0" in head[:4]:
+            raise InputError(f"{file.label} is dsjson in UTF-16. Save the file as UTF-8.")
         return dsjson.convert(file, settings)
     return None
 

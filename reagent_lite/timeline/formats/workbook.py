@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import openpyxl
 from openpyxl.utils import range_boundaries
 
@@ -23,7 +24,17 @@ _TITLE_ROWS = 100
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _CALCULATE_ON_LOAD = re.compile(rb'fullCalcOnLoad="(1|true)"')
-_DAMAGED = (zipfile.BadZipFile, zlib.error, SyntaxError, LookupError, TypeError, ValueError)
+# openpyxl has no error of its own, and lets those of zip and XML through.
+_DAMAGED = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    SyntaxError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
@@ -180,5 +191,8 @@ def _json_value(cell: Any) -> Any:
             return cell.hour * 3600 + cell.minute * 60 + cell.second + cell.microsecond / 1e6
         case datetime.timedelta():
             return cell.total_seconds()
+        case int() | float() if abs(cell) >= 1e15:
+            # A spreadsheet keeps 15 digits. Written as it shows them, rounded ids are recognized.
+            return np.format_float_scientific(cell, trim="0").upper()
         case _:
             return cell
