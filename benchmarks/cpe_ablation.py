@@ -46,6 +46,9 @@ STUDIES = {
         15,
         {"aggregation_error": "wdr", "residual_bias_variance": "dm"},
     ),
+    "CartPole, far from the behavior policy": Study(
+        FAMILIES["CartPole, far from the behavior policy"], 15, {"residual_bias_variance": "dm"}
+    ),
 }
 
 

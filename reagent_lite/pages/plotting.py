@@ -11,7 +11,6 @@ from matplotlib.text import Text
 
 INK, MUTED, ACCENT = "#1f2937", "#8892a0", "#1d5fd1"
 COLORS = (ACCENT, "#d9730d", "#0f8a6a", "#a23fb5", MUTED)
-COLOURS = COLORS
 
 _WIDTH = 4.6  # inches: legible both in half of a wide page and across a phone
 
