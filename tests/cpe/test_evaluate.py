@@ -57,6 +57,7 @@ def test_the_command_and_its_gate(cli, tmp_path):
     assert "Traceback" not in wrong.stderr and read_report(tmp_path / "out").verdict == "reject"
 
 
+@pytest.mark.slow
 def test_a_bundle_is_evaluated_as_served_against_a_baseline_and_by_its_own_gamma(tmp_path):
     policy, rival = bundle_at(tmp_path / "a"), bundle_at(tmp_path / "b", "210")
     logs = MDP.logs(BEHAVIOR, episodes=16_000, max_steps=12)
@@ -86,6 +87,7 @@ def test_actions_that_only_one_side_knows(tmp_path):
     assert "unsupported_actions" in codes(more)
 
 
+@pytest.mark.slow
 def test_parametric_actions(tmp_path):
     inputs = schema(["state"], "parametric", action_features=["id"])
     policy = linear_bundle(tmp_path / "a", inputs, [[1.0]], -2.5, gamma=GAMMA, epsilon=0.6)
@@ -193,6 +195,7 @@ def test_mixed_model_versions_hold_until_a_baseline_is_named():
     assert evaluate(logs, baseline="logged", **options).verdict == "ship"
 
 
+@pytest.mark.slow
 def test_the_forms_of_a_target_column_agree():
     logs = logs_for(np.array([[0.5, 0.5, 0], [0.2, 0.3, 0.5]] * 3), episodes=100)
     lists = logs["target"].to_pylist()
@@ -253,6 +256,7 @@ def test_seen_episodes_are_left_out_and_counted(tmp_path):
     assert "seen_unknown" in codes(unlisted)
 
 
+@pytest.mark.slow
 def test_seen_goes_by_id_but_only_where_the_content_bears_it_out():
     def renumbered(logs):
         return with_column(logs, "mdp_id", np.cumsum(logs["sequence_number"].to_numpy() == 0))
@@ -344,6 +348,7 @@ def test_horizons_cartpole_has_no_propensities(shared_data, tmp_path):
 
 
 @pytest.mark.parametrize("cheapest", [False, True])
+@pytest.mark.slow
 def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(cheapest):
     rng = np.random.default_rng(0)
     prices = rng.random((2000, 3))

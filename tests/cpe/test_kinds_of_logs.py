@@ -67,6 +67,7 @@ def test_the_same_logs_without_their_weights_are_held():
     assert "propensity_mismatch" in codes(report_on(clicks(5000).drop_columns("sample_weight")))
 
 
+@pytest.mark.slow
 def test_the_behavior_model_uses_the_weights():
     logs = clicks(20_000)
     report = report_on(with_column(logs, "action_probability", np.full(len(logs), np.nan)))

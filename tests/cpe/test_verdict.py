@@ -106,7 +106,8 @@ def test_a_wrong_model_is_corrected_by_the_weights_but_not_past_a_cut():
     assert cut.headline.value + 0.1 < endless.value(BETTER, 0.8) < cut.headline.high
 
 
-@pytest.mark.parametrize("logged", [np.nan, pytest.param(1.0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("logged", [np.nan, 1.0])
+@pytest.mark.slow
 def test_estimated_propensities_hold_unless_opted_in(logged):
     target = 0.7 * SKEWED + 0.3 * BEST
     logs = with_propensity(logs_for(target, behavior=SKEWED), logged)
