@@ -88,7 +88,7 @@ class Reading:
     counts: NumberOfTime = "nothing"
     """What a number stands for in a column of times."""
     missing: tuple[str, ...] = ()
-    """The CSV cells that stand for a missing name."""
+    """The cells that stand for a missing value, beside those that do for any number."""
     whole_numbers: bool = False
     """Whether the name 17.0 is 17 even where it is written as text."""
 
@@ -241,6 +241,7 @@ def _conversion(kind: Kind, reading: Reading) -> str:
     if kind != "csv" and reading.mark in ("comma", "unclear"):
         # Only text has a decimal comma. A JSON number never does.
         number = f"CASE WHEN quoted THEN {number} ELSE to_number(t, 'point') END"
+    missing = _listed(["", *reading.missing])
     date = f"date_micros(t, '{reading.date_order}')"
     counted = {
         "epoch": "epoch_micros(n)",
@@ -259,8 +260,8 @@ def _conversion(kind: Kind, reading: Reading) -> str:
              numbers AS (SELECT t, {"NULL" if reading.type == "boolean" else number} AS n
                          FROM trimmed),
              parsed AS (SELECT t, {value} AS value FROM numbers)
-        SELECT value,
-               CASE WHEN value IS NOT NULL THEN NULL WHEN NOT is_missing(t) THEN t END AS unread
+        SELECT value, CASE WHEN value IS NOT NULL THEN NULL
+                           WHEN NOT is_missing(t) AND t NOT IN ({missing}) THEN t END AS unread
         FROM parsed
     """
 

@@ -105,19 +105,20 @@ CREATE MACRO json_list(t) AS CASE WHEN t LIKE '[%' THEN
     try_cast(try_cast(t AS JSON) AS JSON[])::VARCHAR[] END;
 
 -- pandas writes a dict or a list into a CSV cell as Python prints it: {'a': np.float64(1.5)}.
-CREATE MACRO from_python(t) AS
-    regexp_replace(regexp_replace(regexp_replace(
-        regexp_replace(replace(t, '''', '"'), 'np\.\w+\(([^)]*)\)', '\1', 'g'),
-        '(": |\[|, )(?:np\.)?True_?\b', '\1true', 'g'),
-        '(": |\[|, )(?:np\.)?False_?\b', '\1false', 'g'),
-        '(": |\[|, )(?:None|nan)\b', '\1null', 'g');
+CREATE MACRO from_python(t) AS replace(t, '''', '"')
+    .regexp_replace('(?:np\.\w+|array)\(([^)]*?)(?:,\s+dtype=\w+)?\)', '\1', 'g')
+    .regexp_replace('(": |\[|, )(?:np\.)?True_?\b', '\1true', 'g')
+    .regexp_replace('(": |\[|, )(?:np\.)?False_?\b', '\1false', 'g')
+    .regexp_replace('(": |\[|, )(?:None|nan)\b', '\1null', 'g');
 
 -- NumPy prints an array with no commas: [ 1.  -0.5].
-CREATE MACRO from_numpy(t) AS regexp_replace(regexp_replace(regexp_replace(
-    t, '(\[)\s+|\s+(\])', '\1\2', 'g'), '\s+', ', ', 'g'), '(\d)\.(\D)', '\1.0\2', 'g');
+CREATE MACRO from_numpy(t) AS regexp_replace(t, '(\[)\s+|\s+(\])', '\1\2', 'g')
+    .regexp_replace('\s+', ', ', 'g')
+    .regexp_replace('(\d)\.(\D)', '\1.0\2', 'g');
 
 CREATE MACRO as_json(t) AS CASE
     WHEN contains(t, '"') THEN ltrim(t)
+    WHEN t LIKE '(%,%)' THEN from_python('[' || t[2:-2] || ']')
     WHEN regexp_full_match(t, '\[[^,'']*\]') THEN from_python(from_numpy(t))
     WHEN regexp_matches(t, '[''TFNp]') THEN from_python(regexp_replace(t, '''\s+''', ''', ''', 'g'))
     ELSE ltrim(t) END;

@@ -286,6 +286,8 @@ class Converter:
 
 
 def _check_for(key: Key, reading: Reading) -> Check:
+    if len(key.path) >= MAX_DEPTH:
+        return "too_deep"
     if (key.role, reading.type) == ("sequence_number", "integer"):
         return "bad_sequence_number"
     return _CHECK_OF_ROLE.get(key.role) or _CHECK_OF_TYPE.get(reading.type, "not_a_number")

@@ -66,7 +66,8 @@ class Inference:
         return self._type_of_text(name, seen)
 
     def _type_of_text(self, name: str, seen: list[Seen]) -> FeatureType:
-        bare = [each for each in seen if not each.quoted]
+        # In a spreadsheet, as in CSV, a number is often text by accident.
+        bare = [s for s in seen if not s.quoted or self.sources[s.source].is_spreadsheet]
         if count(bare, "nested"):
             return "number"  # so that the check of numbers names the row
         numbers, amounts = count(seen, *NUMBERS), count(seen, "amount")

@@ -190,8 +190,7 @@ class Plan:
 
     def _is_typed_by_people(self, source: int, kind: Kind) -> bool:
         """Whether words such as NULL mark missing values, as they do in CSV and spreadsheets."""
-        converted = self.sources[source].first.converted
-        return kind == "csv" or bool(converted and converted.spreadsheet)
+        return kind == "csv" or self.sources[source].is_spreadsheet
 
     def _plan_features(
         self, family: Family, names: list[str], fixed: FeatureType | None = None
@@ -201,19 +200,23 @@ class Plan:
         for name in names:
             seen = family.seen(family.paths[name])
             types[name] = kind = fixed or self._infer.feature_type(name, seen, family.kinds(name))
-            missing = self._infer.missing_words(name, seen) if kind == "text" else ()
+            missing = tuple(self.settings.logs.missing or ())
+            if kind == "text":
+                missing = self._infer.missing_words(name, seen)
             order = None
             if kind == "number" and not fixed and count(seen, *DATES):
                 order = self._infer.feature_date_order(name, seen)
             marks = self._infer.decimal_marks(name, seen) if kind == "number" else {}
             for key in family.keys(family.paths[name]):
                 for source, cells in self._sources_of(key):
+                    words = missing if self._is_typed_by_people(source, cells) else ()
                     mark = marks.get(source, "plain")
                     if kind == "text":
-                        words = missing if self._is_typed_by_people(source, cells) else ()
                         reading = Reading("name", missing=words, whole_numbers=bool(fixed))
+                    elif order:
+                        reading = Reading("seconds", mark, order, missing=words)
                     else:
-                        reading = Reading("seconds", mark, order) if order else Reading(kind, mark)
+                        reading = Reading(kind, mark, missing=words)
                     self.readings[source, key] = reading
         return types
 

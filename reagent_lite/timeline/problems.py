@@ -183,7 +183,7 @@ def _not_a_number(column: str, value: str, logs: Logs) -> str:
         return _bad_json(column, value)
     if value[:1] in ("[", "{"):
         if not feature:
-            return f"{column} is {value!r}, but should be one number. {SLATES.rstrip('.')}"
+            return f"{column} is {value!r}, but should be one number, for the row's one action"
         return (
             f"{column} is {value!r}, but a feature is one value, or in every row a map or a list "
             "of numbers. Give each item its own name"

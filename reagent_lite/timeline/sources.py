@@ -79,6 +79,10 @@ class Source:
     def is_feedback(self) -> bool:
         return self.roles is FEEDBACK_ROLES
 
+    @property
+    def is_spreadsheet(self) -> bool:
+        return bool(self.first.converted and self.first.converted.spreadsheet)
+
 
 @dataclass(frozen=True)
 class Inputs:

@@ -304,7 +304,7 @@ class Stager:
     def _wrong_type(self, column: str, cells: Cells, wanted: str) -> InputError:
         return InputError(
             f"{self._where}: the column {column!r} holds {cells.array.type}, but should hold "
-            f"{wanted}. Convert it, or name one of its fields, as in {column}.FIELD."
+            f"{wanted}. Convert it, or name the fields that you need by their dotted names."
         )
 
 

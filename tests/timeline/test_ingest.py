@@ -106,6 +106,15 @@ def test_what_python_prints_into_a_cell(build):
     (found,), _ = build(as_csv([row("e", 0, **cells)], quoting=csv.QUOTE_ALL), name="logs.csv")
     assert found["state_features"] == {"c": "None", "on": True, "v.0": 1, "v.1": None, "x": 1.5}
     assert found["possible_actions"] == ["a", "b"]
+    cells = ["(14, 0.5)", "{'0': 14, '1': array(0.5, dtype=float32)}"]
+    found, _ = build([row("e", n, state_features=c) for n, c in enumerate(cells)], name="logs.csv")
+    assert column(found, "state_features") == [{"0": 14, "1": 0.5}] * 2
+
+
+def test_the_users_words_for_missing_hold_among_numbers_too(build):
+    text = HEADER + "1;1;a;1\n-;1;a;1\n"
+    found, _ = build(text, ONE_STEP | {"logs.missing": ["-"]}, name="logs.csv")
+    assert [each["state_features"]["x"] for each in found] == [1, None]
 
 
 @pytest.mark.parametrize(("last", "words"), [([7, 8, 9], "lists of ids"), (7, "not the map")])
