@@ -9,16 +9,11 @@ import pyarrow.compute as pc
 from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.timeline import arrays, cells
 from reagent_lite.timeline.cells import Cells, Reading
-from reagent_lite.timeline.columns import (
-    ACTION_ROLES,
-    CANDIDATE_ROLES,
-    MASK_ROLES,
-    STATE_ROLES,
-)
+from reagent_lite.timeline.columns import ACTION_ROLES, CANDIDATE_ROLES, MASK_ROLES, STATE_ROLES
 from reagent_lite.timeline.manifest import FeatureType
 from reagent_lite.timeline.plan import FEATURE_TYPES, Plan
 from reagent_lite.timeline.problems import SEPARATOR, UNLISTED, Check
-from reagent_lite.timeline.staging import Key
+from reagent_lite.timeline.staging import MALFORMED, Key
 
 _CHECK_OF_TYPE: dict[str, Check] = {"boolean": "not_a_boolean", "time": "bad_time"}
 _CHECK_OF_ROLE: dict[str, Check] = {
@@ -33,16 +28,12 @@ class Converter:
     """Converts one batch. A value that cannot be read becomes null, and its row's `problem`."""
 
     def __init__(self, plan: Plan, source: int, staged: Mapping[Key, Cells], rows: int) -> None:
-        self._plan, self._source = plan, source
+        self._plan, self._source = plan, plan.sources[source]
         self._staged, self._rows = staged, rows
         self.problem = pa.nulls(rows, pa.string())
-        for key, broken in staged.items():
-            if key.form == "broken" and key.role:
-                self._fail("bad_json", key.role, broken.array)
-            elif key.form == "broken":
-                self._fail(
-                    "unreadable", plan.sources[source].first.format, broken.array, first=True
-                )
+        self._fail("unreadable", self._source.first.format, staged[MALFORMED].array)
+        for key in (key for key in staged if key.form == "broken" and key.role):
+            self._fail("bad_json", key.role, staged[key].array)
         readings = {key: plan.readings.get((source, key)) for key in staged}
         used = {key: reading for key, reading in readings.items() if reading}
         found = cells.read([staged[key] for key in used], list(used.values()))
@@ -59,28 +50,21 @@ class Converter:
         found = {key.role: array for key, array in self._values.items() if not key.path}
         metrics = self._features("metrics", dict.fromkeys(plan.metrics, "number"), self._rows)
         found |= {f"_metric{index}": array for index, array in enumerate(metrics.values())}
-        if not plan.sources[self._source].is_feedback:
+        if not self._source.is_feedback:
             for role in STATE_ROLES:
                 features = self._features(role, plan.state, self._rows) if plan.has(role) else {}
                 found[role] = _struct(features, _any_given(features, self._rows))
             found |= self._actions() | self._days() | self._extras(schema)
             self._fill_constants(found)
-        return {
-            each.name: (
-                array
-                if (array := found.get(each.name)) is not None
-                else pa.nulls(self._rows, each.type)
-            )
-            for each in schema
-        }
+        lacking = (field for field in schema if found.get(field.name) is None)
+        return found | {field.name: pa.nulls(self._rows, field.type) for field in lacking}
 
-    def _fail(self, check: Check, column: str, values: pa.Array, *, first: bool = False) -> None:
-        """Fail the rows in which `values` has text. A row keeps its first problem."""
+    def _fail(self, check: Check, column: str, values: pa.Array) -> None:
+        """Fail the rows in which `values` is not null. A row keeps its first problem."""
         if values.null_count < len(values):
             shown = pc.utf8_slice_codeunits(values.cast(pa.string()), 0, 100)
             record = pc.binary_join_element_wise(check, column, shown, SEPARATOR)
-            problems = (record, self.problem) if first else (self.problem, record)
-            self.problem = pc.coalesce(*problems)
+            self.problem = pc.coalesce(self.problem, record)
 
     def _fail_at(self, key: Key, check: Check, values: pa.Array) -> None:
         """The same for the values of a staged column, which may be the items of lists."""
@@ -99,25 +83,17 @@ class Converter:
             if family is None or key.path not in family.containers:
                 continue
             if key.form == "length" and (usual := family.containers[key.path]):
-                sizes = staged.array.fill_null(0).to_numpy()
-                differs = (sizes > 0) & (sizes != usual)
-                if differs.any():
-                    shown = pc.binary_join_element_wise(
-                        staged.array.cast(pa.string()), str(usual), "/"
-                    )
-                    self._fail_at(key, "bad_vector", pc.if_else(differs, shown, None))
+                differs = pc.and_(pc.greater(staged.array, 0), pc.not_equal(staged.array, usual))
+                sizes = pc.if_else(differs, staged.array, None).cast(pa.string())
+                self._fail_at(
+                    key, "bad_vector", pc.binary_join_element_wise(sizes, str(usual), "/")
+                )
             elif key.form == "value" and key.path:
-                text = self._read(staged, Reading("text"))
-                (number,) = cells.read([staged], [Reading("number")])
-                is_given = number.array.is_valid()
-                if number.unread:
-                    is_given = pc.or_(is_given, number.unread.is_valid())
-                if opened := self._staged.get(key._replace(form="length")):
-                    is_given = pc.and_(is_given, opened.array.is_null())
-                self._fail_at(key, "bad_json", pc.if_else(is_given, text, None))
-
-    def _read(self, column: Cells, reading: Reading) -> pa.Array:
-        return cells.read([column], [reading])[0].array
+                opened = self._is_container(key, len(staged.array))
+                others = Cells(pc.if_else(opened, None, staged.array), staged.kind)
+                (number,) = cells.read([others], [Reading("number")])
+                for values in filter(None, number):
+                    self._fail_at(key, "bad_json", values)
 
     def _features(
         self, role: str, types: Mapping[str, FeatureType], rows: int
@@ -131,9 +107,7 @@ class Converter:
         return features
 
     def _actions(self) -> dict[str, pa.Array | None]:
-        found: dict[str, pa.Array | None] = {}
-        for role in CANDIDATE_ROLES:
-            found[role] = self._candidates(role)
+        found = {role: self._candidates(role) for role in CANDIDATE_ROLES}
         for role, candidates in zip(ACTION_ROLES, CANDIDATE_ROLES, strict=True):
             found[role] = self._action(role, found[candidates])
         found["action_probabilities"] = self._distribution(found["possible_actions"])
@@ -149,25 +123,28 @@ class Converter:
         return None if lists is None or items is None else arrays.with_items(lists.array, items)
 
     def _candidates(self, role: str) -> pa.Array | None:
-        plan, lists = self._plan, self._staged.get(Key(role, form="lists"))
-        mask = lists if plan.masks else self._staged.get(Key(f"{role}_mask", form="lists"))
-        if mask and (plan.masks or not lists) and plan.action_kind == "discrete":
-            numbers = pa.array(arrays.item_indices(mask.array)).cast(pa.string())
-            return arrays.with_items(mask.array, numbers)
+        plan = self._plan
+        lists = self._staged.get(
+            Key(f"{role}_mask" if plan.numbered_by_mask else role, (), "lists")
+        )
         if lists is None:
             return None
+        if plan.masks or plan.numbered_by_mask:
+            numbers = pa.array(arrays.item_indices(lists.array)).cast(pa.string())
+            return arrays.with_items(lists.array, numbers)
         size = len(arrays.items(lists.array)[1])
         names = self._values.get(Key(role), pa.nulls(size, pa.string()))
         if plan.action_kind == "discrete":
             return arrays.with_items(lists.array, names)
         self._fail_at(Key(role), "mixed_actions", names)
         features = self._features(role, plan.action_features, size)
-        is_map = self._is_container(role, size)
+        is_map = self._is_container(Key(role), size)
         self._fail_at(Key(role), "bad_possible_actions", pc.if_else(is_map, None, "a list of maps"))
         return arrays.with_items(lists.array, _struct(features, is_map))
 
-    def _is_container(self, role: str, size: int) -> np.ndarray:
-        opened = self._staged.get(Key(role, form="length"))
+    def _is_container(self, key: Key, size: int) -> np.ndarray:
+        """For each cell of a staged column, whether it was a map or a vector."""
+        opened = self._staged.get(key._replace(form="length"))
         return arrays.flags(opened.array.is_valid()) if opened else np.zeros(size, bool)
 
     def _action(self, role: str, candidates: pa.Array | None) -> pa.Array | None:
@@ -191,7 +168,7 @@ class Converter:
             listed = arrays.items(candidates)[1]
             fields = dict(zip(plan.action_features, listed.flatten(), strict=True))
             has_empty = arrays.any_item(candidates, ~_any_given(fields, len(listed)))
-            is_stated = self._is_container(role, self._rows)
+            is_stated = self._is_container(Key(role), self._rows)
             if role == "action" and Key("action_index") in self._values:
                 is_stated = is_stated | arrays.flags(self._values[Key("action_index")].is_valid())
             acts |= has_empty & is_stated
@@ -256,7 +233,8 @@ class Converter:
             return {}
         days = micros.cast(pa.timestamp("us")).cast(pa.date32(), safe=False).cast(pa.string())
         if days.null_count:
-            days = pc.coalesce(days, self._read(self._staged[Key("ds")], Reading("name")))
+            (written,) = cells.read([self._staged[Key("ds")]], [Reading("name")])
+            days = pc.coalesce(days, written.array)
         return {"ds": days, "ds_time": micros}
 
     def _extras(self, schema: pa.Schema) -> dict[str, pa.Array]:

@@ -30,12 +30,11 @@ from reagent_lite.timeline.convert import Converter
 from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.reading import Piece, raw_columns, read_jobs
 from reagent_lite.timeline.sources import Inputs, Source, no_rows
-from reagent_lite.timeline.staging import Key, Stager, TooSparse
+from reagent_lite.timeline.staging import MALFORMED, MAX_CELLS, Key, Stager, TooSparse
 from reagent_lite.timeline.survey import Seen, Survey, look_at
 
 T = TypeVar("T")
 
-_MALFORMED = Key("", form="broken")
 _SHARE_IN_MEMORY = 0.15
 
 
@@ -89,7 +88,16 @@ class TypedTable:
         """Jobs that each give a batch with `plan.schema`. Each runs once, on any thread."""
         batches = [batch for batch in self._batches if not self._is_feedback(batch)]
         firsts = self._first_rows(batches) if self.plan.settings.episodes.from_flags else None
-        return (partial(self._convert, batch, self.plan.schema, firsts) for batch in batches)
+        for batch in batches:
+            convert = partial(self._convert, batch, self.plan.schema, firsts)
+            lacking = max(1, len(self.plan.state) - len(batch.types))
+            step = max(1, MAX_CELLS // lacking)
+            if sum(rows for _, rows in batch.files) <= step:
+                yield convert
+                continue
+            # The features that only other batches have take no memory until the rows are copied.
+            table = convert()
+            yield from (partial(table.slice, row, step) for row in range(0, len(table), step))
 
     def feedback(self) -> Iterator[Callable[[], pa.Table]]:
         """The same for `plan.feedback_schema`."""
@@ -126,7 +134,7 @@ class TypedTable:
         served = self.inputs.sources[batch.source].first.file.service is not None
         torn = np.zeros(len(positions), bool)
         if served:
-            torn = flags(staged[_MALFORMED].array.is_valid()) & np.isin(positions + 1, self.starts)
+            torn = flags(staged[MALFORMED].array.is_valid()) & np.isin(positions + 1, self.starts)
         found |= {"_position": positions, "_problem": converter.problem, "_torn": torn}
         found["_served"] = pa.repeat(served, len(positions))
         if firsts is not None:
@@ -175,7 +183,8 @@ def ingest(inputs: Inputs, settings: Settings, scratch: Path, threads: int) -> T
 
 def _may_be_nested(source: Source, settings: Settings) -> bool:
     names = set(source.first.columns)
-    heads = {name.split(".")[0] for name in columns.stated_names(settings) if name not in names}
+    dotted = (name for name in columns.stated_names(settings) if "." in name and name not in names)
+    heads = {name.partition(".")[0] for name in dotted}
     return not set(map(columns.loose, heads)).isdisjoint(map(columns.loose, names))
 
 
@@ -233,7 +242,7 @@ class _FirstPass:
             for part in _split(pieces, error.parts):
                 yield from self._stage(index, part)
             return
-        staged = stager.columns | {_MALFORMED: Cells(malformed, "string")}
+        staged = stager.columns | {MALFORMED: Cells(malformed, "string")}
         yield _Batch(
             source=index,
             files=[(piece.file, piece.rows.num_rows) for piece in pieces],

@@ -60,6 +60,8 @@ class Plan:
     """Whether `sequence_number` is a time."""
     masks: bool
     """Whether `possible_actions` holds masks over numbered actions."""
+    numbered_by_mask: bool
+    """Whether `possible_actions_mask` does, with no `possible_actions` to name them."""
     readings: dict[tuple[int, Key], Reading]
     """By source and column. A column without one is not used."""
 
@@ -77,35 +79,40 @@ class Plan:
         self.label = inputs.sources[0].first.file.label
         self.feedback_label = inputs.sources[-1].first.file.label
         self.feedback_columns = feedback_columns
-        self._roles: dict[bool, set[str]] = {False: set(), True: set()}
-        for key, sources in survey.types.items():
-            for source in sources if key.form in ("value", "lists") else ():
-                self._roles[self.sources[source].is_feedback].add(key.role)
+        staged = [
+            (key.role, self.sources[source].is_feedback)
+            for key, sources in survey.types.items()
+            if key.form in ("value", "lists")
+            for source in sources
+        ]
+        self._roles = {role for role, is_feedback in staged if not is_feedback}
+        self._feedback_roles = {role for role, is_feedback in staged if is_feedback}
 
         self._infer = Inference(survey, self.sources, settings.logs, self.warnings)
         as_text = {name for name, kind in settings.logs.feature_types.items() if kind == "text"}
-        groups = (STATE_ROLES, (*ACTION_ROLES, *CANDIDATE_ROLES), ("metrics",))
-        families = [Family(survey, roles, as_text) for roles in groups]
-        self.families = {role: family for family in families for role in family.roles}
+        states = Family(survey, STATE_ROLES, as_text)
+        actions = Family(survey, (*ACTION_ROLES, *CANDIDATE_ROLES), as_text)
+        metrics = Family(survey, ("metrics",), as_text)
+        self.families = {role: each for each in (states, actions, metrics) for role in each.roles}
         self.readings = {}
-        self.state = self._plan_features(families[0], families[0].names("state_features"))
-        self.metrics = families[2].names("metrics")
-        self._plan_features(families[2], self.metrics, "number")
-        self._plan_actions(families[1])
+        self.state = self._plan_features(states, states.names("state_features"))
+        self.metrics = list(self._plan_features(metrics, metrics.names("metrics"), "number"))
+        self._plan_actions(actions)
+        self._plan_masks()
         self._plan_other_roles()
         self._check()
         self.warnings += self._unused_columns()
 
     def has(self, role: str) -> bool:
         """Whether the decisions have a role's column."""
-        return role in self._roles[False]
+        return role in self._roles
 
     def feedback_has(self, role: str) -> bool:
-        return role in self._roles[True]
+        return role in self._feedback_roles
 
     @property
     def has_feedback(self) -> bool:
-        return bool(self._roles[True])
+        return bool(self._feedback_roles)
 
     @cached_property
     def late_metrics(self) -> set[str]:
@@ -122,7 +129,7 @@ class Plan:
         names = sorted(key.name for key in self.survey.types if key.form == "extra")
         return {name: f"_extra{index}" for index, name in enumerate(names)}
 
-    def extra_type(self, name: str) -> pa.DataType:
+    def _extra_type(self, name: str) -> pa.DataType:
         """A carried column keeps its type if every source agrees on it, and is text otherwise."""
         types = {arrow for _, arrow in self.survey.types[Key("", (name,), "extra")].values()}
         return pa.string() if len(types) > 1 or types == {pa.null()} else types.pop()
@@ -154,7 +161,7 @@ class Plan:
         if any(map(self.has, CANDIDATE_ROLES)) and self.action_kind != "continuous":
             types |= dict.fromkeys(CANDIDATE_ROLES, pa.list_(action))
         types["action_probabilities"] = pa.list_(pa.float64())
-        types |= {alias: self.extra_type(name) for name, alias in self.extras.items()}
+        types |= {alias: self._extra_type(name) for name, alias in self.extras.items()}
         return pa.schema(types | self._shared_columns() | {"_served": pa.bool_()})
 
     @cached_property
@@ -239,18 +246,22 @@ class Plan:
             self.action_kind = "continuous"
             self.action_features = self._plan_features(family, names, "number")
 
-        votes = self.survey.of(MASK_VOTES)
-        is_discrete = self.action_kind == "discrete"
+    def _plan_masks(self) -> None:
+        votes, is_discrete = self.survey.of(MASK_VOTES), self.action_kind == "discrete"
         self.masks = is_discrete and count(votes, "mask") > count(votes, "names")
-        if self.has("possible_actions_mask") and not self.has("possible_actions"):
-            has_names = count(self.survey.of(Key("action")), "text", "decimal")
-            if is_discrete and not self.action_parts and not has_names:
-                self._roles[False].add("possible_actions")
-            else:
-                self.warnings.append(
-                    "possible_actions_mask is not used: the actions are not numbered from 0, and "
-                    "no column possible_actions lists them in the mask's order."
-                )
+        self.numbered_by_mask = False
+        are_listed = self.action_kind == "parametric" or self.survey.of(Key("possible_actions"))
+        if not self.has("possible_actions_mask") or are_listed:
+            return
+        has_names = self.action_parts or count(self.survey.of(Key("action")), "text", "decimal")
+        if is_discrete and not has_names:
+            self.numbered_by_mask = True
+            self._roles.add("possible_actions")
+        else:
+            self.warnings.append(
+                "possible_actions_mask is not used: the actions are not numbered from 0, and "
+                "no column possible_actions lists them in the mask's order."
+            )
 
     def _refuse_slates(self, family: Family, names: list[str]) -> None:
         """A list of item numbers looks like a vector, but is no amount of anything."""

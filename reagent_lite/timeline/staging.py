@@ -30,7 +30,7 @@ from reagent_lite.timeline.columns import (
 )
 from reagent_lite.timeline.problems import SLATES
 
-_MAX_CELLS = 8_000_000
+MAX_CELLS = 8_000_000
 
 
 class Key(NamedTuple):
@@ -53,6 +53,10 @@ class Key(NamedTuple):
     @property
     def name(self) -> str:
         return ".".join(self.path)
+
+
+MALFORMED = Key("", form="broken")
+"""The text of each row that could not be split into columns."""
 
 
 class TooSparse(Exception):
@@ -83,8 +87,8 @@ def spread(
         check_width(len(names), role, where)
     check_column_count(len(names), where)
     cells = len(names) * len(containers)
-    if cells > max(_MAX_CELLS, 2 * len(values)):
-        raise TooSparse(cells // _MAX_CELLS + 1)
+    if cells > max(MAX_CELLS, 2 * len(values)):
+        raise TooSparse(cells // MAX_CELLS + 1)
     inner = Cells.of(values, strings)
     columns = arrays.spread(arrays.lengths(containers), codes, inner.array)
     return {names[code]: Cells(column, inner.kind) for code, column in columns.items()}

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from reagent_lite.timeline import ingest, reading, staging
+from reagent_lite.timeline import reading, staging
+from reagent_lite.timeline.ingest import typed_table
 from tests.timeline.logs import as_csv, column, row, write
 
 ONE_STEP = {"one_step": True}
@@ -28,19 +29,27 @@ def test_small_batches_on_disk_give_the_result_of_one_in_memory(build, monkeypat
     settings = {"episodes.from_flags": True}
     whole, manifest = build(rows, settings, name=name)
     monkeypatch.setattr(reading, "BATCH_BYTES", 2000)
-    monkeypatch.setattr(ingest, "_SHARE_IN_MEMORY", 0)
+    monkeypatch.setattr(typed_table, "_SHARE_IN_MEMORY", 0)
     pieces, other = build(rows, settings, name=name)
     assert pieces == whole and other.fingerprint == manifest.fingerprint
     assert column(whole, "sequence_number") == [*range(7)] * 2
 
 
 def test_sparse_maps_are_spread_a_few_rows_at_a_time(build, refusal, monkeypatch):
-    monkeypatch.setattr(staging, "_MAX_CELLS", 30)
+    monkeypatch.setattr(staging, "MAX_CELLS", 30)
     rows = [row("e", step, state_features={f"f{step}": step}) for step in range(8)]
     found, _ = build(rows)
     assert [each["state_features"][f"f{n}"] for n, each in enumerate(found)] == [*range(8)]
     rows[6]["reward"] = "much"
     assert "line 7" in refusal(rows)
+
+
+def test_a_narrow_file_beside_a_wide_one_is_converted_in_slices(build, monkeypatch, tmp_path):
+    monkeypatch.setattr(typed_table, "MAX_CELLS", 30)
+    write(tmp_path / "logs" / "a.csv", [row("e", step, reward=step) for step in range(7)])
+    wide = row("e", 7, reward=7, state_features={f"f{n}": n for n in range(20)})
+    write(tmp_path / "logs" / "b.jsonl", [wide])
+    assert column(build(tmp_path / "logs")[0], "reward") == [*range(8)]
 
 
 def test_json_files_may_name_one_column_differently(build, tmp_path):
@@ -141,6 +150,11 @@ def test_a_mask_moves_the_index_and_may_already_have_been_applied(build):
     found, _ = build(rows)
     assert column(found, "possible_actions") == [["b", "c"]] * 2
     assert column(found, "action_index") == [1, 1]
+
+
+def test_a_mask_counts_beside_an_empty_column_of_candidates(build):
+    rows = [row("e", 0, 2, possible_actions=None, possible_actions_mask=[1, 0, 1])]
+    assert build(rows)[0][0]["possible_actions"] == ["0", "2"]
 
 
 def test_a_nested_reward_is_no_feature(build):
