@@ -4,7 +4,7 @@ Values that could not be read at all are already in the row's `_problem`.
 """
 
 from reagent_lite.timeline.dialect import Dialect, case, double, finite
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.problems import Check, record
 
 # float32 arithmetic can put a certainty just above 1, and rounding can move a sum.

@@ -21,13 +21,13 @@ import numpy as np
 import pyarrow as pa
 
 from reagent_lite.timeline import checks
-from reagent_lite.timeline.arrays import whole
-from reagent_lite.timeline.columns import CANDIDATE_ROLES
 from reagent_lite.timeline.dialect import Dialect, null, select
 from reagent_lite.timeline.engine import Positions
 from reagent_lite.timeline.fingerprint import digest_sql, summary_arrays
+from reagent_lite.timeline.ingest.arrays import whole
+from reagent_lite.timeline.ingest.columns import CANDIDATE_ROLES
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import record
 
 _DAY = 86_400_000_000

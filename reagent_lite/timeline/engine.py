@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from reagent_lite.timeline.dialect import Dialect
-from reagent_lite.timeline.files import LogFile
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.sources import Inputs, Member
+from reagent_lite.timeline.ingest.files import LogFile
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Inputs, Member
 
 ROW_GROUP_ROWS = 65_536
 SET_ASIDE_FILE = "_set_aside.parquet"

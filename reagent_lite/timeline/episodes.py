@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from reagent_lite.timeline.decisions import decision_columns, groups_by_decision_id, is_ranged
 from reagent_lite.timeline.dialect import Dialect, double
 from reagent_lite.timeline.feedback import reward_steps
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.problems import record
 
 NEXT = {

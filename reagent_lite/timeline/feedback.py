@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from reagent_lite.timeline.decisions import metric_columns
 from reagent_lite.timeline.dialect import Dialect, double, join_all
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest.plan import Plan
 
 
 def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:

@@ -11,9 +11,9 @@ from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import problems, summary
 from reagent_lite.timeline.engine import Engine, Positions, WrongGuess
 from reagent_lite.timeline.episodes import Clock
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Inputs, LogSource, find_inputs
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.sources import Inputs, LogSource, find_inputs
 from reagent_lite.timeline.transform import first_problem, make_transform
 
 _MICROS_IN_2001 = 10**15  # no counter of steps gets this far

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reagent_lite.timeline.decisions import metric_columns
 from reagent_lite.timeline.dialect import double
 from reagent_lite.timeline.engine import Engine, Positions
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest.plan import Plan
 
 # An outlier is told by the gap below it, since a heavy tail has large values but no gap: even with
 # a Pareto index of 1, the largest value is 500 times the second in only 1 of 500 data sets.

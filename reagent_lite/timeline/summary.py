@@ -11,7 +11,8 @@ from typing import Any
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
-from reagent_lite.timeline.limits import MAX_ACTIONS
+from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import (
     ENDINGS,
     NOT_KEPT,
@@ -21,7 +22,6 @@ from reagent_lite.timeline.manifest import (
     timeline_settings,
 )
 from reagent_lite.timeline.outliers import Decade, outlier_warning
-from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import similar_actions
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

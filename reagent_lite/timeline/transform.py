@@ -5,8 +5,8 @@ from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.engine import Output, Transform
 from reagent_lite.timeline.episodes import Clock, endings, episode_steps
 from reagent_lite.timeline.fingerprint import content_sql
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import NOT_KEPT
-from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import SEPARATOR
 
 _LOGGED = ("mdp_id", "sequence_number", "state_features", "action", "reward", "action_probability")

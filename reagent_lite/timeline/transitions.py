@@ -9,9 +9,9 @@ from pathlib import Path
 from reagent_lite.errors import InputError
 from reagent_lite.output import scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
+from reagent_lite.timeline.ingest.sources import LogSource
 from reagent_lite.timeline.job import build_timeline
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest, timeline_settings
-from reagent_lite.timeline.sources import LogSource
 
 
 @dataclass(frozen=True)

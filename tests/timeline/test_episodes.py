@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reagent_lite.timeline import build_timeline, open_transitions, reading
+from reagent_lite.timeline import build_timeline, open_transitions
+from reagent_lite.timeline.ingest import reading
 from reagent_lite.timeline.local import buckets
 from tests.timeline import logs
 from tests.timeline.logs import column, endings, episode, row, write

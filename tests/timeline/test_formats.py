@@ -12,8 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from reagent_lite.timeline import build_timeline, text
-from reagent_lite.timeline.files import local_file
+from reagent_lite.timeline import build_timeline
+from reagent_lite.timeline.ingest import text
+from reagent_lite.timeline.ingest.files import local_file
 from tests.timeline.logs import as_csv, as_jsonl, column, read, row, write
 
 CLEAN = """\

@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from reagent_lite.timeline import reading, staging
-from reagent_lite.timeline.ingest import typed_table
+from reagent_lite.timeline.ingest import reading, staging, typed_table
 from tests.timeline.logs import as_csv, column, row, write
 
 ONE_STEP = {"one_step": True}

@@ -8,8 +8,8 @@ import pyarrow as pa
 from pyarrow import feather, orc
 
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.files import LogFile
 from reagent_lite.timeline.formats.converted import Converted, by_row_number, in_tables
+from reagent_lite.timeline.ingest.files import LogFile
 
 
 def convert_arrow(file: LogFile, magic: bytes) -> Converted:

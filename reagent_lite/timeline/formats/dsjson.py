@@ -14,8 +14,8 @@ from typing import Any
 
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline.files import MAX_LINE_BYTES, LogFile, decompressed
 from reagent_lite.timeline.formats.converted import Converted, in_blocks
+from reagent_lite.timeline.ingest.files import MAX_LINE_BYTES, LogFile, decompressed
 
 Event = dict[str, Any]
 

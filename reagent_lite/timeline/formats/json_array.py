@@ -12,8 +12,8 @@ from typing import TextIO
 
 from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.files import MAX_LINE_BYTES, LogFile, decompressed
 from reagent_lite.timeline.formats.converted import Converted, by_row_number, in_blocks
+from reagent_lite.timeline.ingest.files import MAX_LINE_BYTES, LogFile, decompressed
 
 _READ_CHARACTERS = 2**20
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")

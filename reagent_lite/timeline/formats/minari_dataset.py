@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from reagent_lite.data.values import MAX_FEATURES
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.columns import MAX_ACTIONS
 from reagent_lite.timeline.formats.converted import Converted, in_tables
+from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
 
 FILE_NAMES = ("metadata.json", "main_data.hdf5")
 NAMESPACE_FILE = "namespace_metadata.json"

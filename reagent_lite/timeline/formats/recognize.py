@@ -9,9 +9,9 @@ from pathlib import Path
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.text import detect_encoding
-from reagent_lite.timeline.files import LogFile, decompressed
 from reagent_lite.timeline.formats import columnar, dsjson, json_array, minari_dataset
 from reagent_lite.timeline.formats.converted import Converted, by_row_number
+from reagent_lite.timeline.ingest.files import LogFile, decompressed
 
 SUFFIXES = ("feather", "arrow", "arrows", "ipc", "orc", "xlsx", "xlsm", "dsjson")
 

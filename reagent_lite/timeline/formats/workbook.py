@@ -17,8 +17,8 @@ import openpyxl
 from openpyxl.utils import range_boundaries
 
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.files import LogFile
 from reagent_lite.timeline.formats.converted import BLOCK_BYTES, Converted, in_blocks
+from reagent_lite.timeline.ingest.files import LogFile
 
 _TITLE_ROWS = 100
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")

@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reagent_lite.timeline.arrays import whole
 from reagent_lite.timeline.dialect import select
 from reagent_lite.timeline.engine import Output
 from reagent_lite.timeline.episodes import NEXT
+from reagent_lite.timeline.ingest.arrays import whole
 
 SLOTS = 8192
 """Each episode hashes to a slot, and a bucket is a range of slots."""

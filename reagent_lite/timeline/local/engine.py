@@ -19,17 +19,17 @@ from reagent_lite.errors import InputError
 from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
 from reagent_lite.timeline import decisions
-from reagent_lite.timeline.arrays import named
 from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Positions, Row, Transform
 from reagent_lite.timeline.episodes import NEXT
-from reagent_lite.timeline.files import LogFile, find_local, is_uri
-from reagent_lite.timeline.ingest import in_parallel, ingest
+from reagent_lite.timeline.ingest.arrays import named
+from reagent_lite.timeline.ingest.files import LogFile, find_local, is_uri
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Inputs
+from reagent_lite.timeline.ingest.typed_table import in_parallel, ingest
 from reagent_lite.timeline.local import buckets
 from reagent_lite.timeline.local.database import connect, thread_count
 from reagent_lite.timeline.manifest import is_transitions
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.sources import Inputs
 
 
 class LocalEngine:

@@ -6,13 +6,13 @@ import pyarrow as pa
 from pyspark.sql.pandas.types import from_arrow_type
 
 from reagent_lite.data.values import MISSING_WORDS
-from reagent_lite.timeline.arrays import is_list, standard
-from reagent_lite.timeline.columns import ID_ROLES, Layout
 from reagent_lite.timeline.decisions import metric_columns, summarized
 from reagent_lite.timeline.dialect import case, double, null
 from reagent_lite.timeline.fingerprint import summary_sql
+from reagent_lite.timeline.ingest.arrays import is_list, standard
+from reagent_lite.timeline.ingest.columns import ID_ROLES, Layout
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, map_value, typed
 
 _SQL_TYPES = {"number": "DOUBLE", "boolean": "BOOLEAN", "text": "STRING"}

@@ -36,11 +36,11 @@ from reagent_lite.timeline.engine import (
     Transform,
     WrongGuess,
 )
-from reagent_lite.timeline.files import LogFile
-from reagent_lite.timeline.ingest import TypedTable, in_parallel, ingest
+from reagent_lite.timeline.ingest.files import LogFile
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Inputs
+from reagent_lite.timeline.ingest.typed_table import TypedTable, in_parallel, ingest
 from reagent_lite.timeline.local.database import connect, raise_if_disk_is_full, thread_count
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.sources import Inputs
 from reagent_lite.timeline.spark.convert import NotPlain
 from reagent_lite.timeline.spark.filesystems import Entry
 from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read

@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 
 from reagent_lite import output
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.files import (
+from reagent_lite.timeline.ingest.files import (
     LogFile,
     find_local,
     is_hidden,

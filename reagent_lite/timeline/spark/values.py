@@ -11,8 +11,8 @@ from typing import Literal
 import pyarrow as pa
 
 from reagent_lite.data.values import BOOLEAN_WORDS, MISSING_NUMBER_WORDS
-from reagent_lite.timeline.arrays import is_list
 from reagent_lite.timeline.dialect import SparkDialect, case, double, join_all
+from reagent_lite.timeline.ingest.arrays import is_list
 
 SQL = SparkDialect()
 _NUMBER = r"^[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?\z"

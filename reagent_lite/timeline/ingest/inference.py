@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from reagent_lite.data.values import MISSING_WORDS
 from reagent_lite.errors import InputError
 from reagent_lite.settings.logs import Logs
-from reagent_lite.timeline.cells import DateOrder, DecimalMark, NumberOfTime
-from reagent_lite.timeline.columns import NUMBER_ROLES, TIME_ROLES
-from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.sources import Source
-from reagent_lite.timeline.staging import Key
-from reagent_lite.timeline.survey import (
+from reagent_lite.timeline.ingest.cells import DateOrder, DecimalMark, NumberOfTime
+from reagent_lite.timeline.ingest.columns import NUMBER_ROLES, TIME_ROLES
+from reagent_lite.timeline.ingest.sources import Source
+from reagent_lite.timeline.ingest.staging import Key
+from reagent_lite.timeline.ingest.survey import (
     COMMAS,
     DATES,
     FRACTIONS,
@@ -24,6 +23,7 @@ from reagent_lite.timeline.survey import (
     Survey,
     count,
 )
+from reagent_lite.timeline.manifest import FeatureType
 
 _ORDERED = ("day_first", "month_first", "either_order")
 _SPREADSHEET_DAYS = (30_000, 60_000)  # the years 1982 to 2064

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from reagent_lite.timeline import text
-from reagent_lite.timeline.arrays import whole
-from reagent_lite.timeline.cells import Cells, query
-from reagent_lite.timeline.columns import distinct
-from reagent_lite.timeline.files import is_uri
-from reagent_lite.timeline.sources import Member, Source
-from reagent_lite.timeline.staging import spread
+from reagent_lite.timeline.ingest import text
+from reagent_lite.timeline.ingest.arrays import whole
+from reagent_lite.timeline.ingest.cells import Cells, query
+from reagent_lite.timeline.ingest.columns import distinct
+from reagent_lite.timeline.ingest.files import is_uri
+from reagent_lite.timeline.ingest.sources import Member, Source
+from reagent_lite.timeline.ingest.staging import spread
 
 BATCH_BYTES = 32 * 2**20
 _WIDE = 500  # each column of a batch has a fixed cost, so wider tables get larger batches

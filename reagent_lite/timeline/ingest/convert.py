@@ -7,13 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.data.values import MAX_DEPTH
-from reagent_lite.timeline import arrays, cells
-from reagent_lite.timeline.cells import Cells, Reading
-from reagent_lite.timeline.columns import ACTION_ROLES, CANDIDATE_ROLES, MASK_ROLES, STATE_ROLES
+from reagent_lite.timeline.ingest import arrays, cells
+from reagent_lite.timeline.ingest.cells import Cells, Reading
+from reagent_lite.timeline.ingest.columns import (
+    ACTION_ROLES,
+    CANDIDATE_ROLES,
+    MASK_ROLES,
+    STATE_ROLES,
+)
+from reagent_lite.timeline.ingest.plan import FEATURE_TYPES, Plan
+from reagent_lite.timeline.ingest.staging import MALFORMED, Key
 from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.plan import FEATURE_TYPES, Plan
 from reagent_lite.timeline.problems import SEPARATOR, UNLISTED, Check
-from reagent_lite.timeline.staging import MALFORMED, Key
 
 _CHECK_OF_TYPE: dict[str, Check] = {"boolean": "not_a_boolean", "time": "bad_time"}
 _CHECK_OF_ROLE: dict[str, Check] = {

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.data.values import BOOLEAN_WORDS, MISSING_NUMBER_WORDS
-from reagent_lite.timeline.arrays import is_list, standard, whole
+from reagent_lite.timeline.ingest.arrays import is_list, standard, whole
 
 Strings = Literal["string", "csv", "json"]
 """What a source's strings are: typed as such, CSV cells that may be anything, or JSON values."""

@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reagent_lite.timeline import arrays
-from reagent_lite.timeline.cells import Cells, Kind, as_text, end_to_end, query
-from reagent_lite.timeline.columns import ID_ROLES, NUMBER_ROLES, TIME_ROLES, check_width
-from reagent_lite.timeline.staging import Key
+from reagent_lite.timeline.ingest import arrays
+from reagent_lite.timeline.ingest.cells import Cells, Kind, as_text, end_to_end, query
+from reagent_lite.timeline.ingest.columns import ID_ROLES, NUMBER_ROLES, TIME_ROLES, check_width
+from reagent_lite.timeline.ingest.staging import Key
 
 Path = tuple[str, ...]
 

@@ -17,8 +17,10 @@ from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
 from reagent_lite.settings import Settings
 from reagent_lite.text import detect_encoding
-from reagent_lite.timeline import formats, text
-from reagent_lite.timeline.columns import (
+from reagent_lite.timeline import formats
+from reagent_lite.timeline.formats.converted import by_row_number, in_tables
+from reagent_lite.timeline.ingest import text
+from reagent_lite.timeline.ingest.columns import (
     FEEDBACK_ROLES,
     KEY_ROLES,
     LOG_ROLES,
@@ -26,9 +28,8 @@ from reagent_lite.timeline.columns import (
     loose,
     resolve,
 )
-from reagent_lite.timeline.files import LogFile, decompressed, find_local
-from reagent_lite.timeline.formats.converted import by_row_number, in_tables
-from reagent_lite.timeline.tables import Table, to_arrow
+from reagent_lite.timeline.ingest.files import LogFile, decompressed, find_local
+from reagent_lite.timeline.ingest.tables import Table, to_arrow
 
 LogSource = PathLike | Sequence[PathLike] | Table
 """A file, folder or glob; several of them; or a pandas or Arrow table."""

@@ -23,15 +23,15 @@ from numpy.typing import NDArray
 
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline import cells, columns
-from reagent_lite.timeline.arrays import flags, whole
-from reagent_lite.timeline.cells import Cells, Kind, Reading
-from reagent_lite.timeline.convert import Converter
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.reading import Piece, raw_columns, read_jobs
-from reagent_lite.timeline.sources import Inputs, Source, no_rows
-from reagent_lite.timeline.staging import MALFORMED, MAX_CELLS, Key, Stager, TooSparse
-from reagent_lite.timeline.survey import Seen, Survey, look_at
+from reagent_lite.timeline.ingest import cells, columns
+from reagent_lite.timeline.ingest.arrays import flags, whole
+from reagent_lite.timeline.ingest.cells import Cells, Kind, Reading
+from reagent_lite.timeline.ingest.convert import Converter
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.reading import Piece, raw_columns, read_jobs
+from reagent_lite.timeline.ingest.sources import Inputs, Source, no_rows
+from reagent_lite.timeline.ingest.staging import MALFORMED, MAX_CELLS, Key, Stager, TooSparse
+from reagent_lite.timeline.ingest.survey import Seen, Survey, look_at
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline import arrays
-from reagent_lite.timeline.cells import Cells, Strings, as_text, query
-from reagent_lite.timeline.columns import (
+from reagent_lite.timeline.ingest import arrays
+from reagent_lite.timeline.ingest.cells import Cells, Strings, as_text, query
+from reagent_lite.timeline.ingest.columns import (
     ACTION_ROLES,
     CANDIDATE_ROLES,
     MASK_ROLES,

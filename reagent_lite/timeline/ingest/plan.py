@@ -12,8 +12,8 @@ from reagent_lite.data.actions import ActionKind
 from reagent_lite.data.values import MISSING_WORDS
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
-from reagent_lite.timeline.cells import Kind, Reading
-from reagent_lite.timeline.columns import (
+from reagent_lite.timeline.ingest.cells import Kind, Reading
+from reagent_lite.timeline.ingest.columns import (
     ACTION_ROLES,
     BOOLEAN_ROLES,
     CANDIDATE_ROLES,
@@ -26,12 +26,10 @@ from reagent_lite.timeline.columns import (
     Layout,
     is_flag_name,
 )
-from reagent_lite.timeline.inference import Inference
-from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.problems import SLATES
-from reagent_lite.timeline.sources import Inputs
-from reagent_lite.timeline.staging import Key
-from reagent_lite.timeline.survey import (
+from reagent_lite.timeline.ingest.inference import Inference
+from reagent_lite.timeline.ingest.sources import Inputs
+from reagent_lite.timeline.ingest.staging import Key
+from reagent_lite.timeline.ingest.survey import (
     DATES,
     FRACTIONS,
     MASK_VOTES,
@@ -42,6 +40,8 @@ from reagent_lite.timeline.survey import (
     Survey,
     count,
 )
+from reagent_lite.timeline.manifest import FeatureType
+from reagent_lite.timeline.problems import SLATES
 
 FEATURE_TYPES = {"number": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
 _SPARSE = re.compile(r".*id_(score_)?list_features")

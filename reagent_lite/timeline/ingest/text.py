@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.arrays import flags, whole
-from reagent_lite.timeline.cells import literal, query
-from reagent_lite.timeline.files import MAX_LINE_BYTES, LogFile, decompressed
+from reagent_lite.timeline.ingest.arrays import flags, whole
+from reagent_lite.timeline.ingest.cells import literal, query
+from reagent_lite.timeline.ingest.files import MAX_LINE_BYTES, LogFile, decompressed
 
 _TITLE_LINES = 50
 _LONGEST_CELL = 2**20  # how far a block is extended in search of a closing quote
