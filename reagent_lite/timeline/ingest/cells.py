@@ -7,6 +7,7 @@ follows the number of cells and not the number of columns.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -199,7 +200,7 @@ def read(columns: Sequence[Cells], readings: Sequence[Reading]) -> list[Values]:
 
 
 def _cast(cells: Cells, reading: Reading) -> pa.Array | None:
-    """The values of a column whose type already says what they are; None if it must be parsed."""
+    """The values of a column that a cast can read, which is much faster; otherwise None."""
     array, wanted = cells.array, ARROW_TYPES[reading.type]
     if array.null_count == len(array):
         return pa.nulls(len(array), wanted)
@@ -208,6 +209,9 @@ def _cast(cells: Cells, reading: Reading) -> pa.Array | None:
             array = array if array.type == wanted else array.cast(wanted)
             is_nan = pc.is_nan(array)
             return pc.if_else(is_nan, None, array) if is_nan.true_count else array
+        case "number", "csv" | "json" if reading.mark in ("plain", "point"):
+            with suppress(pa.ArrowInvalid):
+                return _cast(Cells(array.cast(wanted), "float"), reading)
         case ("number" | "seconds", "integer" | "boolean") | ("boolean", "boolean"):
             return array.cast(wanted, safe=False)
         case "number" | "seconds" | "time", "time":
@@ -219,9 +223,9 @@ def _cast(cells: Cells, reading: Reading) -> pa.Array | None:
             return pc.divide(micros.cast(wanted, safe=False), 1e6)
         case "integer" | "name", "integer" if pa.types.is_signed_integer(array.type):
             return array.cast(wanted)
-        case "name", "string" if array.type == wanted and not reading.whole_numbers:
-            is_empty = pc.equal(array, "")
-            return pc.if_else(is_empty, None, array) if is_empty.true_count else array
+        case "name", "string" | "csv" if array.type == wanted and not reading.whole_numbers:
+            is_missing = pc.is_in(array, pa.array(["", *reading.missing]))
+            return pc.if_else(is_missing, None, array) if is_missing.true_count else array
         case "text", "string" | "csv" if array.type == wanted:
             return array
     return None
