@@ -76,6 +76,22 @@ def test_one_comma_in_a_feature_does_not_settle_the_reward(refusal):
     assert "logs.decimal" in refusal(HEADER + "3,7;1;a;1.125", ONE_STEP, name="logs.csv")
 
 
+def test_other_columns_of_a_comma_separated_file_never_make_a_point_a_thousands_mark(
+    build, refusal
+):
+    header = HEADER.replace(";", ",")
+    (found,), manifest = build(header + '1.125,1,a,"3,7"', ONE_STEP, name="logs.csv")
+    assert found["state_features"]["x"] == 1.125 and "'1.125'" in manifest.warnings[0]
+    assert "logs.decimal" in refusal(header + '"3,7","0,5",a,1.125', ONE_STEP, name="logs.csv")
+
+
+@pytest.mark.parametrize("word", ["TBD", "unknown", "no"])
+def test_a_word_among_dates_is_pointed_out(build, word):
+    cells = ["2024-01-01", "2024-01-02", word]
+    _, manifest = build([row("e", n, state_features={"x": cell}) for n, cell in enumerate(cells)])
+    assert manifest.table.state_features == {"x": "text"} and repr(word) in manifest.warnings[0]
+
+
 def test_spellings_of_one_time(build):
     spellings = [
         "2024-02-01T15:30:00.25Z",

@@ -41,7 +41,7 @@ class Inference:
 
     def __post_init__(self) -> None:
         self._shown_marks = defaultdict(dict)
-        self._na_marks_gaps = False
+        self._na_marks_gaps = False  # whether a column of numbers shows that NA means missing
         for key in self.survey.types:
             seen = self.survey.of(key)
             if count(seen, "na") and count(seen, *NUMBERS) > count(seen, "text"):
@@ -77,11 +77,13 @@ class Inference:
             if not texts and not amounts and not booleans and not _are_codes(seen):
                 return "number"
             if dates > texts + numbers and texts:
-                self._warn_of_categories(name, seen, "text", "dates")
+                self._warn_of_categories(
+                    name, seen, "dates", "text", "capitals", "nested", "boolean"
+                )
             texts += dates
         if not numbers:
             if amounts > texts:
-                self._warn_of_categories(name, seen, "amount", "numbers")
+                self._warn_of_categories(name, seen, "numbers", "amount")
             # In quotes, "NA" and "none" are words like any other.
             texts += count([s for s in seen if s.quoted and s.example not in ("", "NaN")], *MISSING)
             if texts or amounts:
@@ -101,8 +103,8 @@ class Inference:
             return "number" if fractions else "text"
         return "boolean" if booleans and not texts and _only_bits(seen) else "number"
 
-    def _warn_of_categories(self, name: str, seen: list[Seen], look: str, what: str) -> None:
-        example = next(each.example for each in seen if each.look == look)
+    def _warn_of_categories(self, name: str, seen: list[Seen], what: str, *looks: str) -> None:
+        example = next(each.example for each in seen if each.look in looks)
         self.warnings.append(
             f"The feature {name!r} has values such as {example!r}, and is read as categories. "
             f"If it holds {what}, write them as plain {what}, and leave unknown ones empty."
@@ -160,24 +162,28 @@ class Inference:
         others = self._tally.get(delimiter, Counter())
         if not others["comma"]:
             return "point" if others["point"] else "plain"
-        # One feature with cells such as "3,7" proves little: they could be lists.
-        commas = [key for key, mark in self._shown_marks[delimiter].items() if mark == "comma"]
-        is_proven = len(commas) > 1 or not commas[0].path
+        if not count(cells, "dotted"):
+            return "unclear" if others["point"] else "comma"
+        # Reading 1.125 as 1125 takes a file that has decimal commas throughout. One feature with
+        # cells such as "3,7" does not prove that, since they could be lists.
+        first, *more = (
+            key for key, mark in self._shown_marks[delimiter].items() if mark == "comma"
+        )
+        could_be_throughout = delimiter not in (",", None) and not others["point"]
         mark: DecimalMark
-        if not others["point"] and (is_proven or not count(cells, "dotted")):
+        if could_be_throughout and (more or not first.path):
             mark = "comma"
-        elif not is_proven and (others["point"] or delimiter == ","):
+        elif not could_be_throughout and not more:
             mark = "plain"
         else:
             return "unclear"
-        if count(cells, "dotted"):
-            example = next(each.example for each in cells if each.look == "dotted")
-            read = example.replace(".", "") if mark == "comma" else example
-            self.warnings.append(
-                f"{example!r} in {name!r} is read as {read}, while "
-                f"{commas[0].name or commas[0].role!r} has decimal commas. If that is wrong, write "
-                "it without a mark for thousands, and with the file's own decimal mark."
-            )
+        example = next(each.example for each in cells if each.look == "dotted")
+        read = example.replace(".", "") if mark == "comma" else example
+        self.warnings.append(
+            f"{example!r} in {name!r} is read as {read}, while {first.name or first.role!r} has "
+            "decimal commas. If that is wrong, write all numbers with one decimal mark, and with "
+            "no mark for thousands."
+        )
         return mark
 
     def date_order(self, seen: list[Seen]) -> DateOrder | None:
