@@ -4,9 +4,10 @@ import csv
 from datetime import UTC, datetime
 
 import pytest
+from pyarrow import feather
 
 from reagent_lite.timeline.ingest import reading, staging, typed_table
-from tests.timeline.logs import as_csv, column, row, write
+from tests.timeline.logs import as_csv, as_table, column, row, write
 
 ONE_STEP = {"one_step": True}
 HEADER = "state_features.x;state_features.y;action;reward\n"
@@ -49,6 +50,14 @@ def test_a_narrow_file_beside_a_wide_one_is_converted_in_slices(build, monkeypat
     wide = row("e", 7, reward=7, state_features={f"f{n}": n for n in range(20)})
     write(tmp_path / "logs" / "b.jsonl", [wide])
     assert column(build(tmp_path / "logs")[0], "reward") == [*range(8)]
+
+
+def test_a_feather_file_beside_the_logs_is_read_if_it_is_one_too(build, tmp_path):
+    write(tmp_path / "logs" / "a.csv", [row("e", 0)])
+    feather.write_feather(as_table([row("e", 1)]), tmp_path / "logs" / "b.feather")
+    feather.write_feather(as_table([{"action": "a", "price": 1}]), tmp_path / "logs" / "c.feather")
+    found, manifest = build(tmp_path / "logs")
+    assert len(found) == 2 and "c.feather" in manifest.warnings[0]
 
 
 def test_json_files_may_name_one_column_differently(build, tmp_path):

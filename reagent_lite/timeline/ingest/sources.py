@@ -27,6 +27,7 @@ from reagent_lite.timeline.ingest.columns import (
     known_names,
     loose,
     resolve,
+    stated_names,
 )
 from reagent_lite.timeline.ingest.files import LogFile, decompressed, find_local
 from reagent_lite.timeline.ingest.tables import Table, to_arrow
@@ -193,6 +194,18 @@ def _look_at(
     size = max(_START_BYTES, _ENCODING_BYTES // max(2, len(files)))
     looks = (_look(file, size, lambda name: loose(name) in known, settings) for file in files)
     members = [member for member in looks if member]
+    # Beside logs, a Feather or ORC file with hardly any of their columns is another table.
+    heads = {loose(name.partition(".")[0]) for name in stated_names(settings)} | known
+    others = [
+        member
+        for member in members
+        if member.format == "arrow"
+        and sum(loose(name.partition(".")[0]) in heads for name in member.columns) < 2
+    ]
+    if others and len(others) < len(members):
+        labels = _some([member.file.label for member in others])
+        warnings.append(f"Not read, since they do not have the columns of logs: {labels}.")
+        members = [member for member in members if member not in others]
     for member in members:
         warnings += member.converted.warnings if member.converted else []
         if member.encoding == "cp1252" and not settings.logs.encoding:
