@@ -26,9 +26,9 @@ def linear_bundle(folder, inputs, weights, bias=0.0, gamma=0.99, **exploration):
         feeds.append(helper.make_tensor_value_info("owner", TensorProto.INT64, ["C"]))
         nodes += [
             node("IsNaN", ["candidates"], ["off"]),
-            node("Where", ["off", "zero", "candidates"], ["offered"]),
+            node("Where", ["off", "zero", "candidates"], ["features"]),
             node("Gather", ["scores", "owner"], ["tastes"]),
-            node("Einsum", ["tastes", "offered"], ["paired"], equation="ca,ca->c"),
+            node("Einsum", ["tastes", "features"], ["paired"], equation="ca,ca->c"),
         ]
     output = "mean" if inputs.action_kind == "continuous" else "q_values"
     nodes.append(node("Cast", [nodes[-1].output[0]], [output], to=TensorProto.FLOAT))

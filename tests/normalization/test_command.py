@@ -62,8 +62,8 @@ def test_a_continuous_action_keeps_its_whole_range_however_small_the_sample(tmp_
 
 
 def test_candidates_that_were_never_chosen_count_too(tmp_path):
-    offer = [{"x": 1.0, "color": "red"}, {"x": 9.0, "color": "blue"}]
-    table = logs(action=[offer[0]] * 600, possible_actions=[offer] * 600)
+    candidates = [{"x": 1.0, "color": "red"}, {"x": 9.0, "color": "blue"}]
+    table = logs(action=[candidates[0]] * 600, possible_actions=[candidates] * 600)
     settings = {"normalization": {"action_overrides": {"x": {"kind": "enum"}}}}
     rows = {row.feature: row for row in normalize(table, tmp_path / "n", settings=settings).rows()}
     assert (rows["action.x"].kind, rows["action.x"].range) == ("enum", "1 to 9")
