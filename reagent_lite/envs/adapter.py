@@ -10,7 +10,7 @@ import pyarrow as pa
 from gymnasium import spaces
 
 from reagent_lite.arrays import Floats
-from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous, Discrete, Parametric
+from reagent_lite.data.actions import ActionSpace, Continuous, Discrete, Parametric
 from reagent_lite.data.encode import encode_features
 from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
@@ -77,18 +77,6 @@ class Adapter:
         self.action_space = self._describe_actions(env)
         """Discrete names are in the environment's order. Continuous features have its bounds."""
         self._gym_actions: Any = env.action_space
-
-    @property
-    def action_kind(self) -> ActionKind:
-        return self.action_space.kind
-
-    @property
-    def actions(self) -> list[str]:
-        return list(self.action_space.names)
-
-    @property
-    def action_features(self) -> list[Feature]:
-        return list(self.action_space.features)
 
     def observe(self, observation: Any, info: Mapping[str, Any]) -> Observation:
         """Translate the observation and `info` that `env.reset` or `env.step` returned."""
