@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,29 @@ def check_export(
                     "rows, so no bundle was written. Check the versions of torch, onnxscript and "
                     "onnxruntime against constraints.txt."
                 )
+
+
+def check_against_own_bundle(run: Run, checkpoint: Checkpoint) -> None:
+    """Find damage to the chosen checkpoint of a run that has no checksums.
+
+    Its bundle does have them, and was exported from that checkpoint or, later, from another.
+    """
+    progress, _ = run.load_progress()
+    if run.has_checksums or checkpoint != progress.chosen:
+        return
+    try:
+        bundle = Bundle(run.folder / "policy")
+    except InputError:
+        return  # exporting again is the mend for that
+    if bundle.manifest.inputs != run.plan.normalization.inputs:
+        return  # it is another run's
+    for each in [checkpoint, *progress.checkpoints]:
+        policy = run.policy(each)
+        if policy.recipe.filter_threshold == bundle.manifest.filter_threshold:
+            with suppress(ModelError):
+                check_export(policy, bundle, *run.probe())
+                return
+    raise run.damaged_weights(checkpoint, f"it does not give the outputs of {bundle.folder}")
 
 
 def check_encoder(

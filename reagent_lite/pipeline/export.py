@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from reagent_lite.bundle.manifest import BundleManifest
-from reagent_lite.exporting import export_checkpoint
+from reagent_lite.exporting import check_against_own_bundle, export_checkpoint
 from reagent_lite.output import PathLike, claim
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.training.encoder import EncoderFactory
@@ -40,4 +40,6 @@ def export(
         if not policy.model_dump(exclude_none=True):
             policy = source.plan.settings.policy
         exploration = exploration_of(policy, source.plan.normalization.inputs.action_space)
-        return export_checkpoint(source, source.checkpoint(checkpoint), Path(output), exploration)
+        weights = source.checkpoint(checkpoint)
+        check_against_own_bundle(source, weights)
+        return export_checkpoint(source, weights, Path(output), exploration)

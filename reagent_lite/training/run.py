@@ -91,6 +91,7 @@ class Run:
                 "Give the folder that `train --output` wrote."
             )
         self.plan, self._checksums = self._read_plan()
+        self.has_checksums = bool(self._checksums)
         self.has_encoder = _ENCODER in self._checksums
         self._encoder = encoder
         if encoder is not None:
@@ -180,6 +181,9 @@ class Run:
         except ValueError as error:
             raise _damaged(self._files / _PROGRESS, "its header is not valid") from error
 
+    def damaged_weights(self, checkpoint: Checkpoint, reason: str) -> InputError:
+        return _damaged(self._files / f"{checkpoint.name}.safetensors", reason)
+
     def save_weights(self, checkpoint: Checkpoint, weights: Tensors) -> None:
         self._write(f"{checkpoint.name}.safetensors", weights)
 
@@ -235,8 +239,8 @@ class Run:
         try:
             policy.network.load_state_dict(self.load_weights(checkpoint))
         except RuntimeError as error:
-            file = self._files / f"{checkpoint.name}.safetensors"
-            raise _damaged(file, "its tensors do not fit the run's network") from error
+            reason = "its tensors do not fit the run's network"
+            raise self.damaged_weights(checkpoint, reason) from error
         return policy
 
     def _read_plan(self) -> tuple[Plan, dict[str, str]]:

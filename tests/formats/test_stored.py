@@ -74,6 +74,15 @@ def test_a_bundle_and_its_checkpoint_decide_as_they_did(stored, run):
         assert {key: answer[key] for key in record["answer"]} == close(record["answer"])
 
 
+def test_a_checkpoint_with_zeroed_bytes_is_not_exported(stored):
+    (file,) = (stored / "rainbow" / "checkpoints").glob("rainbow-*.safetensors")
+    content = file.read_bytes()
+    half = len(content) // 2
+    file.write_bytes(content[:half] + bytes(len(content) - half))
+    with pytest.raises(rl.InputError, match=f"{file.name} is damaged"):
+        rl.export(stored / "rainbow", stored / "again")
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_a_report_and_the_settings_open_whole(stored, run):
     written = json.loads((stored / run / "report.json").read_bytes())
