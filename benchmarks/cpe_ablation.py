@@ -14,8 +14,10 @@ import numpy as np
 
 from benchmarks.cpe_accuracy import as_arrays, covers, share, show
 from benchmarks.cpe_problems import FAMILIES, KINDS, Kind, Trial, cartpole_under, finite
+from benchmarks.cpe_worlds import HIDDEN
 from reagent_lite.cpe import intervals, outcomes
 from reagent_lite.cpe.behavior import find_propensities
+from reagent_lite.cpe.markov import check_and_refit
 from reagent_lite.cpe.problem import build_problem
 from reagent_lite.cpe.selection import choose, score_policies
 from reagent_lite.settings import load_settings
@@ -41,6 +43,11 @@ STUDIES = {
         100,
         {"bootstrap_drift_variance": "wdr"},
     ),
+    "hidden stock that ends episodes": Study(
+        lambda seed, _: HIDDEN["stock that ends episodes"](seed),
+        60,
+        {"memory_remainder_variance": "mdr_memory"},
+    ),
     "CartPole, truncated": Study(
         FAMILIES["CartPole, truncated"],
         15,
@@ -63,10 +70,13 @@ def run(study: Study, trial: Trial) -> Iterator[tuple[bool, bool, float]]:
     episodes, target, normalization = as_arrays(trial.logs)
     settings, scored = load_settings(trial.settings), np.ones(len(episodes), dtype=bool)
     problem = build_problem(episodes, scored, [target], normalization, settings)
-    fitted = outcomes.fit_policies(problem, find_propensities(problem, settings), settings)
+    propensities = find_propensities(problem, settings)
+    fitted = outcomes.fit_policies(problem, propensities, settings)
+    checked = check_and_refit(*fitted, propensities, settings, may_refit=False)
 
     def estimates() -> dict:
-        return outcomes.outcome(problem, outcomes.estimate_signal(*fitted), None, "", 1).estimates
+        found = outcomes.estimate_signal(checked.targets, checked.behavior)
+        return outcomes.outcome(problem, found, None, "", 1).estimates
 
     with_all = estimates()
     for adjustment, estimator in study.adjustments.items():

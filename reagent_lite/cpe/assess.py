@@ -7,17 +7,20 @@ from typing import Literal
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints
-from reagent_lite.cpe import diagnostics, gate, intervals, outcomes
+from reagent_lite.cpe import diagnostics, gate, intervals, outcomes, overlap
 from reagent_lite.cpe.behavior import find_propensities
 from reagent_lite.cpe.diagnostics import BehaviorChecks
-from reagent_lite.cpe.gate import Evidence, Support
+from reagent_lite.cpe.evidence import Evidence, Support
 from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.markov import check_and_refit
+from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.problem import Distribution, Problem, build_problem
 from reagent_lite.cpe.report import (
     Comparison,
     DataSummary,
     Diagnostics,
     Estimand,
+    EvidenceKind,
     FeatureRow,
     Interval,
     Metric,
@@ -120,19 +123,23 @@ def _gather(
     comparisons: int,
 ) -> Evidence:
     targets, logged = outcomes.fit_policies(problem, behavior.propensities, settings)
-    least = settings.gate.min_effective_sample_size
-    weights_suffice = all(target.effective_sample_size >= least for target in targets)
+    kind = overlap.best_evidence(targets, behavior, settings.gate)
+    may_refit = kind == "marginal_weights" and not settings.gate.assume_markov
+    checked = check_and_refit(targets, logged, behavior.propensities, settings, may_refit=may_refit)
+    targets, logged = checked.targets, checked.behavior
+
     estimates = outcomes.estimate_signal(targets, logged)
-    headline = outcomes.choose_headline(estimates, weights_suffice, problem.unit)
+    headline = outcomes.choose_headline(estimates, kind, settings.gate.assume_markov, problem.unit)
     baseline_name = baseline.name if isinstance(baseline, TargetPolicy) else "logged"
 
-    metrics = {}
+    metrics, guarded = {}, {}
     for signal, name in enumerate(problem.episodes.metrics, start=1):
         of_metric = outcomes.estimate_signal(targets, logged, signal)
         outcome = outcomes.outcome(problem, of_metric, headline, baseline_name, comparisons)
         limit, met = settings.gate.guardrails.get(name), None
         if limit is not None:
             met = outcome.lift is not None and outcome.lift.low >= -limit
+            guarded[name] = of_metric
         metrics[name] = Metric(**dict(outcome), guardrail=limit, guardrail_met=met)
 
     supports = [
@@ -141,27 +148,40 @@ def _gather(
             fitted,
             diagnostics.summarize_weights(fitted.weights) if fitted.weights else None,
             diagnostics.unsupported_share(problem, target, behavior.never_taken),
+            checked.history,
         )
         for role, fitted, target in zip(
             ("policy", "baseline"), targets, problem.targets, strict=False
         )
     ]
-    samples = [each.sample() for each in (*targets, logged)]
-    if not weights_suffice:
-        samples = [replace(sample, weights=None) for sample in samples]
     return Evidence(
         problem=problem,
         gate=settings.gate,
         comparisons=comparisons,
         behavior=behavior,
         supports=supports,
+        logged=logged,
+        markov=checked.check,
         estimates=estimates,
+        guarded=guarded,
         outcome=outcomes.outcome(problem, estimates, headline, baseline_name, comparisons),
         metrics=metrics,
-        bootstrapped_share=max(map(diagnostics.bootstrapped_share, samples)),
+        bootstrapped_share=_bootstrapped_share(targets, logged, kind),
         converged=all(each.model.converged for each in (*targets, logged) if each.model),
         mixed_versions=len(logs.model_versions) if baseline is None else 0,
     )
+
+
+def _bootstrapped_share(targets: list[Fitted], logged: Fitted, kind: EvidenceKind) -> float:
+    """The largest share of any policy's value that follows truncation."""
+    samples = [target.sample() for target in targets]
+    if kind == "marginal_weights":
+        shares = [diagnostics.modeled_bootstrapped_share(sample) for sample in samples]
+    else:
+        if kind == "model":
+            samples = [replace(sample, weights=None) for sample in samples]
+        shares = [diagnostics.bootstrapped_share(sample) for sample in samples]
+    return max(*shares, diagnostics.bootstrapped_share(logged.sample()))
 
 
 def _report(
@@ -171,6 +191,7 @@ def _report(
     verdict, reasons = gate.judge(evidence, earlier)
     return Report(
         verdict=verdict,
+        evidence=evidence.kind,
         gamma=problem.gamma,
         episodes=len(problem.scored),
         estimand=_estimand(problem, settings),
@@ -249,6 +270,9 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
         allowed_range=(low, high),
         out_of_range=evidence.out_of_range,
         opted_in=gate.opted_in(reasons),
+        markov=evidence.markov,
+        marginal_effective_sample_size=own.marginal.effective_sample_size if own.marginal else None,
+        edge_share=own.edge.share if own.edge else None,
     )
 
 

@@ -20,6 +20,19 @@ from reagent_lite.data.hashing import hash_rows
 _MAX_LOG_WEIGHT = 100.0  # a larger weight is just as wrong, and its powers would overflow
 _MAX_FIT_ROWS = 100_000
 _MAX_SHIFTS = 20
+_EPISODES_AT_A_BOUND = 20
+_MAX_DRIFT = 0.5  # standard deviations over an episode's second half; a step count makes 1.7
+
+EDGE = 0.005
+"""The share of the logged rows that counts as a feature's extreme, at either end."""
+
+
+@dataclass(frozen=True)
+class Edge:
+    feature: str | None
+    """None for a history feature."""
+    share: float
+    """Of the policy's discounted steps."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ def summarize_weights(weights: ImportanceWeights) -> WeightSummary:
     final = np.exp(weights.log_cumulative[weights.final_rows].clip(max=_MAX_LOG_WEIGHT))
     return WeightSummary(
         mean=intervals.mean(final, layout.sample_weight),
-        mean_ratio=row_mean(layout, np.exp(weights.log_ratio.clip(max=_MAX_LOG_WEIGHT))),
+        mean_ratio=row_mean(layout, weights.step_ratio),
         largest_share=float(shares.max()),
         top_percent_share=float(np.sort(shares)[-max(len(shares) // 100, 1) :].sum()),
         histogram=Histogram(
@@ -94,6 +107,50 @@ def bootstrapped_share(sample: Sample) -> float:
     reach = (weight * layout.cumulative_discount)[layout.last]
     bootstrapped = np.abs(reach * sample.bootstrap.value).sum()
     return float(bootstrapped / (bootstrapped + observed)) if bootstrapped else 0.0
+
+
+def modeled_bootstrapped_share(sample: Sample) -> float:
+    """The same by the value model alone, for a policy that no logged episode follows to its end."""
+    if sample.bootstrap is None:
+        return 0.0
+    before, after = abs(sample.bootstrap.value_before), abs(sample.bootstrap.value_after)
+    return after / (before + after) if after else 0.0
+
+
+def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None) -> Edge:
+    """The numeric feature in whose outermost logged values these marginal weights lie most.
+
+    A policy that crowds there would mostly go further, into states that the logs never reach.
+    """
+    episodes, rows, layout = problem.episodes, problem.rows, problem.trajectories
+    features = zip(episodes.schema.state_features, episodes.states.T, strict=True)
+    columns = [(each.name, column) for each, column in features if each.categories is None]
+    if history is not None:
+        columns += [(None, column) for column in history.T]
+    weight = weight * layout.row_weight
+    found = Edge(None, 0.0)
+    for name, column in columns:
+        values = column[rows]
+        known = values[np.isfinite(values)]
+        if len(known) == 0:
+            continue
+        low, high = np.quantile(known, [EDGE, 1 - EDGE])
+        for extreme, outermost in ((known.min(), values < low), (known.max(), values > high)):
+            share = float(weight @ outermost / (weight.sum() or 1.0))
+            # Nothing lies beyond a value at which many episodes stop, such as a capacity or a flag.
+            is_bound = len(np.unique(layout.episode[values == extreme])) >= _EPISODES_AT_A_BOUND
+            if share > found.share and not is_bound:
+                found = Edge(name, share)
+    return found
+
+
+def drifts_until_truncation(problem: Problem) -> bool:
+    """Whether a feature, such as an age, is still on the move when the episodes are truncated."""
+    layout, truncated = problem.trajectories, problem.truncated
+    last = problem.rows[layout.last[truncated]]
+    middle = last - layout.lengths[truncated] // 2
+    change = (problem.features[last] - problem.features[middle]).mean(axis=0)
+    return bool((np.abs(change) > _MAX_DRIFT * problem.features.std(axis=0)).any())
 
 
 def action_shift(problem: Problem, target: Target, seed: int) -> list[Shift]:

@@ -14,7 +14,8 @@ from scipy.optimize import nnls
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.intervals import Estimate
-from reagent_lite.cpe.report import Interval
+from reagent_lite.cpe.marginal import MarginalWeights
+from reagent_lite.cpe.report import EvidenceKind, Interval
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 
 _MAGIC_RETURNS = 16
@@ -32,6 +33,9 @@ class Bootstrap:
     """[N]: the policy's discounted visits to the row's pair after truncation, over the logs'."""
     aggregated: bool
     """Whether the model pools distinct states."""
+    value_before: float = 0.0
+    value_after: float = 0.0
+    """The model's mean return from the start, split where the logs would have been truncated."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Values:
     density_ratio: Floats | None = None
     """[N]: the policy's discounted visits to the row's state-action pair, over the logs'."""
     bootstrap: Bootstrap | None = None
+    state_ratio: Floats | None = None
+    """[N]: the policy's discounted visits to the row's state, over the logs'."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Sample:
     """[N]"""
     weights: ImportanceWeights | None = None
     values: Values | None = None
+    memory_lags: int = 0
+    """How many earlier steps `mdr_memory` corrects for."""
 
     def mean(self, by_episode: Floats) -> Estimate:
         return intervals.mean(by_episode, self.trajectories.sample_weight)
@@ -63,6 +71,16 @@ class Sample:
     @property
     def bootstrap(self) -> Bootstrap | None:
         return self.values.bootstrap if self.values else None
+
+    @cached_property
+    def marginal(self) -> MarginalWeights | None:
+        """None without importance weights, or without a model that gives state ratios."""
+        if self.weights is None or self.values is None or self.values.state_ratio is None:
+            return None
+        layout, state_ratio = self.trajectories, self.values.state_ratio
+        if layout.lengths.max() == 1 and self.bootstrap is None:
+            state_ratio = np.ones(len(layout))  # every policy meets the logged first states
+        return MarginalWeights(layout, self.weights.step_ratio, state_ratio)
 
     @cached_property
     def bootstrapped_reward(self) -> Floats:
@@ -146,10 +164,25 @@ def magic(sample: Sample) -> Estimate:
     return _with_bootstrap_error(Estimate(float(blend @ points), blend @ influences), sample)
 
 
-def marginalized_dr(sample: Sample) -> Estimate:
-    """DM plus its residuals weighted by density ratios (Kallus and Uehara 2020).
+def mdr(sample: Sample) -> Estimate:
+    """Marginalized DR (Kallus and Uehara 2020). It is biased unless the state is Markov."""
+    assert sample.marginal is not None
+    return _marginalized(sample, sample.marginal.plain)
 
-    It is biased unless the features are a Markov state. Only checkpoint selection uses it.
+
+def mdr_memory(sample: Sample) -> Estimate:
+    """Marginalized DR, corrected to first order for what the state omits of the earlier steps."""
+    assert sample.marginal is not None
+    memory = sample.marginal.memory(sample.memory_lags)
+    correction = sample.correction(memory)
+    remainder = intervals.memory_remainder_variance(correction, sample.trajectories.unit)
+    return intervals.widened(_marginalized(sample, sample.marginal.plain + memory), remainder)
+
+
+def corrected_dm(sample: Sample) -> Estimate:
+    """Marginalized DR with the model's own state-action ratios, which need no propensities.
+
+    Only checkpoint selection uses it.
     """
     assert sample.values is not None and sample.values.density_ratio is not None
     return _first_value(sample) + sample.correction(sample.values.density_ratio)
@@ -166,17 +199,23 @@ class Estimator:
     """Its name as an estimator of the immediate reward, if it is reported as one."""
     interval_covers: str | None = None
     """An unbiased estimator whose interval this one's must include."""
+    evidence: EvidenceKind = "importance_weights"
+    """What a verdict on it would rest on."""
 
     def applies_to(self, sample: Sample) -> bool:
         if self.needs_model and sample.values is None:
             return False
+        if self.evidence == "marginal_weights":
+            return sample.marginal is not None
         if sample.weights is None:
             return not self.needs_weights
         return not self.needs_match or sample.weights.effective_sample_size > 0
 
 
 ESTIMATORS = {
-    "dm": Estimator(dm, needs_weights=False, needs_model=True, one_step_name="dm"),
+    "dm": Estimator(
+        dm, needs_weights=False, needs_model=True, one_step_name="dm", evidence="model"
+    ),
     "ips": Estimator(ips, needs_weights=True, needs_model=False, one_step_name="ips"),
     "wips": Estimator(
         wips, needs_weights=True, needs_model=False, needs_match=True, one_step_name="snips"
@@ -184,6 +223,10 @@ ESTIMATORS = {
     "dr": Estimator(dr, needs_weights=True, needs_model=True, one_step_name="dr"),
     "wdr": Estimator(wdr, needs_weights=True, needs_model=True),
     "magic": Estimator(magic, needs_weights=True, needs_model=True, interval_covers="wdr"),
+    "mdr": Estimator(mdr, needs_weights=True, needs_model=True, evidence="marginal_weights"),
+    "mdr_memory": Estimator(
+        mdr_memory, needs_weights=True, needs_model=True, evidence="marginal_weights"
+    ),
 }
 
 
@@ -245,6 +288,17 @@ def _grouped_by_episode(layout: Trajectories, by_row: Estimate) -> Estimate:
 def _first_value(sample: Sample) -> Estimate:
     assert sample.values is not None
     return sample.mean(sample.values.v[sample.trajectories.first])
+
+
+def _marginalized(sample: Sample, weight: Floats) -> Estimate:
+    """DM plus its residuals under these marginal weights."""
+    layout, bootstrap = sample.trajectories, sample.bootstrap
+    estimate = _first_value(sample) + sample.correction(weight)
+    variance = intervals.pooled_rare_event_variance(layout, weight, sample.residual)
+    shared_error = 0.0
+    if bootstrap and bootstrap.aggregated:
+        shared_error = intervals.aggregation_error(bootstrap.value_after)
+    return intervals.widened(estimate, variance, shared_error)
 
 
 def _weighted_sum(sample: Sample, terms: Floats) -> Estimate:

@@ -105,7 +105,9 @@ def estimate(
     estimates = estimate_all(Sample(layout, rewards, weights, values))
     found = with_intervals(estimates, layout.unit, (-np.inf, np.inf))
     return {
-        name: each for name, each in found.items() if values or not ESTIMATORS[name].needs_model
+        name: found[name]
+        for name, each in ESTIMATORS.items()
+        if (values or not each.needs_model) and each.evidence != "marginal_weights"
     }
 
 

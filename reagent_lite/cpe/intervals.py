@@ -183,7 +183,25 @@ def rare_event_variance(weights: ImportanceWeights, residual: Floats) -> float:
     return max(float(excess_weight**2 @ (typical[step] - squares)), 0.0)
 
 
+def pooled_rare_event_variance(layout: Trajectories, weight: Floats, residual: Floats) -> float:
+    """`rare_event_variance` for marginal weights, which treat all the steps as one."""
+    size = np.abs(weight)
+    rows = Trajectories.of(np.arange(len(size) + 1), np.zeros(len(size)), layout.row_weight)
+    with np.errstate(divide="ignore"):
+        pooled = ImportanceWeights(rows, np.log(size))
+    total = float(layout.row_weight @ size) / len(layout)
+    return total**2 * rare_event_variance(pooled, residual)
+
+
 # Adjustments for the error of the value model.
+
+
+def memory_remainder_variance(memory: Estimate, unit: Ints) -> float:
+    """Extra variance for the effect of hidden state beyond the first order. Ablated.
+
+    It is taken to be half as large as the correction, where that exceeds its own noise.
+    """
+    return max(memory.value**2 - standard_error(memory, unit) ** 2, 0.0) / 4
 
 
 def with_model_variance(direct: Estimate, correction: Estimate) -> Estimate:

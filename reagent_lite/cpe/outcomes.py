@@ -1,15 +1,15 @@
 """A policy with its weights and value model, its estimates, and the choice of a headline."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from reagent_lite.arrays import Ints
+from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe import estimators, intervals
 from reagent_lite.cpe.behavior import Propensities, importance_weights
 from reagent_lite.cpe.estimators import Sample
 from reagent_lite.cpe.fqe import ValueModel, fit_value_models
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem
-from reagent_lite.cpe.report import Baseline, Headline, Interval, Outcome
+from reagent_lite.cpe.report import Baseline, EvidenceKind, Headline, Interval, Outcome
 from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.settings import Settings
 
@@ -23,6 +23,8 @@ class Fitted:
     problem: Problem
     weights: ImportanceWeights | None
     model: ValueModel | None
+    memory_lags: dict[int, int] = field(default_factory=dict)
+    """By signal, the lags of the memory correction. One that is absent has the reward's."""
 
     @property
     def effective_sample_size(self) -> float:
@@ -32,7 +34,8 @@ class Fitted:
         """Of the reward (signal 0) or of a metric."""
         reward = self.problem.signals[self.problem.rows, signal]
         values = self.model.values(signal) if self.model else None
-        return Sample(self.problem.trajectories, reward, self.weights, values)
+        lags = self.memory_lags.get(signal, self.memory_lags.get(0, 0))
+        return Sample(self.problem.trajectories, reward, self.weights, values, lags)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Estimates:
 
 
 def fit_policies(
-    problem: Problem, propensities: Propensities, settings: Settings
+    problem: Problem, propensities: Propensities, settings: Settings, history: Floats | None = None
 ) -> tuple[list[Fitted], Fitted]:
     """The problem's targets, and the behavior policy, which has a model only if it needs one."""
     weights = [importance_weights(problem, target, propensities) for target in problem.targets]
@@ -61,7 +64,7 @@ def fit_policies(
     if behavior is None and problem.truncated.any():
         behavior = len(policies)
         policies.append((problem.behavior_matrix, None))
-    models = fit_value_models(problem, policies, settings)
+    models = fit_value_models(problem, policies, settings, history)
     targets = [Fitted(problem, each, models[index]) for index, each in enumerate(weights)]
     return targets, Fitted(problem, None, None if behavior is None else models[behavior])
 
@@ -74,13 +77,18 @@ def estimate_signal(targets: list[Fitted], behavior: Fitted, signal: int = 0) ->
     return Estimates(signal, logged, policy, baseline)
 
 
-def choose_headline(found: Estimates, weights_suffice: bool, unit: Ints) -> str | None:
-    """WDR; WIPS if its lift is clearly more precise; DM if the weights cannot be relied on.
+def choose_headline(
+    found: Estimates, evidence: EvidenceKind, assume_markov: bool, unit: Ints
+) -> str | None:
+    """The best estimator for this kind of evidence, whatever the size or sign of its lift.
 
-    The choice never looks at the size or sign of a lift.
+    With importance weights that is WDR, or WIPS if its lift is clearly more precise.
     """
+    marginal = "mdr" if assume_markov else "mdr_memory"
+    if evidence == "marginal_weights" and found.lift(marginal):
+        return marginal
     lifts = {name: lift for name in ("wdr", "wips", "dm") if (lift := found.lift(name))}
-    if not weights_suffice and "dm" in lifts:
+    if evidence != "importance_weights" and "dm" in lifts:
         return "dm"
     if "wdr" in lifts and "wips" in lifts:
         wdr, wips = (intervals.standard_error(lifts[name], unit) for name in ("wdr", "wips"))

@@ -120,6 +120,17 @@ class Problem:
         return (layout.lengths < (self.horizon or np.inf)) & (layout.discount[layout.last] > 0)
 
     @cached_property
+    def still_logged(self) -> Floats:
+        """By step, up to the last truncation: the probability that none has come before it.
+
+        This is the Kaplan-Meier estimate, with truncation as the event.
+        """
+        layout = self.trajectories
+        cut = np.bincount(layout.lengths[self.truncated], layout.sample_weight[self.truncated])
+        go_on = np.append(np.bincount(layout.step, layout.row_weight), 0.0)[: len(cut)]
+        return np.cumprod(go_on / (go_on + cut))
+
+    @cached_property
     def time_limit(self) -> int | None:
         """The length at which the episodes are evidently made to end, if there is one."""
         lengths = np.diff(self.episodes.offsets)

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 JSON_FILE, HTML_FILE = "report.json", "report.html"
 
 Verdict = Literal["ship", "hold", "reject"]
+EvidenceKind = Literal["importance_weights", "marginal_weights", "model", "live"]
 
 
 class _Part(BaseModel):
@@ -68,6 +69,20 @@ class Histogram(_Part):
     """The share of episodes with no weight."""
 
 
+class MarkovCheck(_Part):
+    """The test of whether earlier steps matter in ways that the value model does not see."""
+
+    p_value: float
+    passed: bool
+    history_steps: int
+    """The earlier steps that the value model saw. It is refitted with some if the check fails."""
+    p_value_without_history: float
+    memory_lags: int
+    """The earlier steps that `mdr_memory` corrects for."""
+    stressed_lift: tuple[float, float]
+    """The least and the most that the lift comes to, if faint signs of hidden state are real."""
+
+
 class Diagnostics(_Part):
     effective_sample_size: float | None
     propensities: Literal["logged", "estimated", "none"]
@@ -87,7 +102,13 @@ class Diagnostics(_Part):
     allowed_range: tuple[float | None, float | None]
     out_of_range: list[str]
     opted_in: list[str]
-    """The `gate.allow_*` settings that lifted a `hold`."""
+    """The `gate.allow_*` and `gate.assume_markov` settings that the verdict relied on."""
+    markov: MarkovCheck | None = None
+    """None without marginal weights, and if no episode has a second step."""
+    marginal_effective_sample_size: float | None = None
+    """In rows."""
+    edge_share: float | None = None
+    """The share of the policy's steps at which some feature is at an extreme of the logs."""
 
 
 class Outcome(_Part):
@@ -157,6 +178,8 @@ class _Heading(_Part):
 
     format_version: int = FORMAT_VERSION
     verdict: Verdict
+    evidence: EvidenceKind | None = None
+    """What the headline rests on; None if there is none, or in a report from before this key."""
     gamma: float
     episodes: int
     estimand: Estimand

@@ -74,7 +74,7 @@ def score_policies(
             scores.append(Score(None, None))
             continue
         sample = Fitted(problem, weight, model).sample()
-        estimate = estimators.wdr(sample) if weight else estimators.marginalized_dr(sample)
+        estimate = estimators.wdr(sample) if weight else estimators.corrected_dm(sample)
         disagreement = _disagreement(problem, target) if extrapolates else 0.0
         allowance = intervals.extrapolation_allowance(estimate.value, disagreement)
         low = intervals.bounds(estimate, problem.unit)[0] - allowance

@@ -9,6 +9,7 @@ from reagent_lite.arrays import Floats, Ints, owners_of
 
 # Later steps add so little to the return that their weights should not lower the sample size.
 _NEGLIGIBLE_DISCOUNT = 0.01
+_MAX_LOG_RATIO = 50.0
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,33 @@ class Trajectories:
     @cached_property
     def cumulative_discount(self) -> Floats:
         """[N]: the discount from the episode's start to this row, usually gamma ** step."""
-        previous = np.roll(self.discount, 1)
-        previous[self.first] = 1.0
         with np.errstate(divide="ignore"):
-            return np.exp(self.cumulative_sum(np.log(previous)))
+            return np.exp(self.cumulative_sum(np.log(self.previous(self.discount, first=1.0))))
+
+    def previous(self, values: Floats, first: float = 0.0) -> Floats:
+        """[N]: the value of the row before each, and `first` on an episode's first row."""
+        shifted = np.roll(values, 1)
+        shifted[self.first] = first
+        return shifted
+
+    def window_sum(self, values: Floats, steps: int) -> Floats:
+        """[N]: the sum over each row and those before it in its episode, `steps` rows at most.
+
+        Each value is discounted from its own row to the window's last.
+        """
+        carry = self.previous(self.discount)
+        total = np.zeros(len(values))
+        for bit in range(steps.bit_length()):  # each pass doubles the rows that `values` sums
+            span = 1 << bit
+            if steps & span:
+                total = values + carry * np.roll(total, span)
+            if 2 * span <= steps:
+                values, carry = values + carry * np.roll(values, span), carry * np.roll(carry, span)
+        return total
+
+    def earlier_sum(self, values: Floats, lags: int) -> Floats:
+        """[N]: the same for the `lags` rows before each, without the row itself."""
+        return self.window_sum(self.previous(self.discount * values), lags)
 
     def sum_by_episode(self, values: Floats) -> Floats:
         """[N] to [E]."""
@@ -110,6 +134,11 @@ class ImportanceWeights:
         """[N]; infinite where float64 cannot hold it."""
         with np.errstate(over="ignore"):
             return np.exp(self.log_cumulative)
+
+    @cached_property
+    def step_ratio(self) -> Floats:
+        """[N]: the ratio of this row alone, capped so that its powers do not overflow."""
+        return np.exp(self.log_ratio.clip(max=_MAX_LOG_RATIO))
 
     @cached_property
     def log_total(self) -> Floats:

@@ -16,6 +16,10 @@ class Cpe(Section):
     """The folds for cross-fitting, by which no model scores the units that it was fitted on."""
     trees: PositiveInt = 8
     """The trees that FQE averages in each fold, where the states are too many for a table."""
+    min_memory_lags: int = Field(4, ge=1, le=64)
+    """The fewest earlier steps that `mdr_memory` corrects for. The logs decide if it takes more."""
+    max_history_steps: int = Field(32, ge=0, le=64)
+    """The most earlier steps that FQE is refitted with if the Markov check fails (0: no refit)."""
 
 
 class Gate(Section):
@@ -26,11 +30,27 @@ class Gate(Section):
     guardrails: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """How far each of `metrics` may fall."""
     min_effective_sample_size: float = Field(100, ge=1)
-    """With fewer effective episodes than this, the importance weights are not relied on."""
+    """Below this, weights are not relied on. It counts episodes, or rows for marginal weights."""
+    min_units: int = Field(30, ge=2)
+    """The fewest independent units on which a verdict is given."""
+    min_events: PositiveInt = 10
+    """The fewest episodes that must have earned other than the commonest return."""
+    max_unit_share: float = Field(0.2, gt=0, le=1)
+    """The share of the episodes that one unit may have."""
+    max_weight_share: float = Field(0.05, gt=0, le=1)
+    """A verdict must also hold without each unit that has an episode with more of the weight."""
     max_unsupported: float = Field(0.02, ge=0, le=1)
     """The share of a policy's episodes that may hold an action the behavior policy never takes."""
     max_past_cuts: float = Field(0.25, ge=0, le=1)
-    """The share of the value that the value model may supply after truncated episodes."""
+    """If more of the value follows truncated episodes, the logged steps must bear it out."""
+    max_edge_share: float = Field(0.1, ge=0, le=1)
+    """The share of a policy's steps that may lie in the outermost 0.5% of a logged feature."""
+    markov_level: float = Field(0.05, ge=0, le=1)
+    """The Markov check fails if its p-value is below this."""
+    memory_tolerance: float = Field(0.05, ge=0, le=1)
+    """The effect of hidden state, as a share of the lift, that the Markov check lets pass."""
+    assume_markov: bool = False
+    """Let the narrower `mdr` decide: you vouch that the features are a Markov state."""
     allow_estimated_propensities: bool = False
     """Trust estimated propensities: you vouch that the behavior policy saw only the features."""
     allow_model_only: bool = False

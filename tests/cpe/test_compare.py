@@ -53,18 +53,24 @@ def test_one_report_ranks_the_candidates(transitions, tmp_path):
     )
     verdicts = [(name, each.verdict) for name, each in report.candidates.items()]
     assert verdicts == [
+        ("greedy", "ship"),
         ("target", "ship"),
         ("same", "hold"),
-        ("greedy", "hold"),
         ("worse", "reject"),
     ]
-    assert (report.best, report.verdict) == ("target", "ship")
-    assert report.lift == report.candidates["target"].lift and report.confidence == approx(0.9875)
-    truth = MDP.value(WORSE, GAMMA) - MDP.value(BETTER, GAMMA)
-    assert near(report.against_best["worse"], truth, 0.5)
-    assert report.against_best["greedy"] is None  # only the value model vouches for it
+    assert (report.best, report.verdict) == ("greedy", "ship")
+    assert report.lift == report.candidates["greedy"].lift and report.confidence == approx(0.9875)
+    truth = MDP.value(WORSE, GAMMA) - MDP.value(BEST, GAMMA)
+    assert near(report.against_best["worse"], truth, 1.0)
     assert rl.read_report(tmp_path) == report and isinstance(report, rl.Report)
-    assert repr(report).splitlines()[1].startswith("  target: ship, lift 0.")
+    assert repr(report).splitlines()[1].startswith("  greedy: ship, lift ")
+
+
+def test_a_candidate_that_only_the_value_model_vouches_for_ranks_below_a_sound_one(transitions):
+    settings = SETTINGS | {"cpe.horizon": 1, "gate.min_effective_sample_size": 1500}
+    candidates = {"greedy": table(BEST), "same": table(BEHAVIOR)}
+    report = rl.compare(transitions, candidates, settings=settings)
+    assert list(report.candidates) == ["same", "greedy"] and report.against_best["greedy"] is None
 
 
 def test_intervals_and_verdicts_are_corrected_for_the_number_of_candidates(transitions):

@@ -86,9 +86,9 @@ class TestByHand:
         found = estimators.estimate_one_step(sample_of(doubled, self.reward))
         assert (found["ips"].value, found["snips"].value) == approx((10 / 3, 5 / 3))
 
-    def test_marginalized_dr(self):
+    def test_corrected_dm(self):
         values = replace(self.sample.values, density_ratio=np.array([7.0, 3, 0.5]))
-        found = estimators.marginalized_dr(replace(self.sample, values=values))
+        found = estimators.corrected_dm(replace(self.sample, values=values))
         assert found.value == approx(2 + (7 * 0 + 3 * 1 + 0.5 * 1) / 2)
 
     def test_effective_sample_size(self):

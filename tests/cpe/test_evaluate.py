@@ -47,7 +47,16 @@ def test_the_command_and_its_gate(cli, tmp_path):
     assert good.returncode == 0 and "verdict: ship" in good.stdout
     stored = json.loads((tmp_path / "out/report.json").read_text())
     assert (stored["format_version"], stored["gamma"], stored["episodes"]) == (1, 0.9, 2000)
-    assert list(stored["estimates"]) == ["dm", "ips", "wips", "dr", "wdr", "magic"]
+    assert list(stored["estimates"]) == [
+        "dm",
+        "ips",
+        "wips",
+        "dr",
+        "wdr",
+        "magic",
+        "mdr",
+        "mdr_memory",
+    ]
     assert list(stored["one_step"]) == ["logged", "dm", "ips", "snips", "dr"]
     assert (stored["baseline"]["name"], stored["model_version"]) == ("logged", None)
     assert cli(*common, "--target-column", "bad", "--gate").returncode == 3

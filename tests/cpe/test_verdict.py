@@ -50,8 +50,8 @@ def test_a_lift_too_small_to_tell_says_how_many_episodes_would():
 def test_degenerate_weights_fall_back_on_the_model_which_holds_unless_opted_in():
     mdp = random_mdp(1, states=6, actions=3, mean_length=40)
     logs = logs_for(mdp.best_policy(GAMMA, 0.05), mdp=mdp, episodes=300)
-    report = report_on(logs)
-    assert (report.verdict, report.headline.estimator) == ("hold", "dm")
+    report = report_on(logs, {"gate.min_effective_sample_size": 10_000})  # more than the rows have
+    assert (report.verdict, report.headline.estimator, report.evidence) == ("hold", "dm", "model")
     assert codes(report) == {"low_effective_sample_size", "model_only"}
     assert "bias" in report.caveats["dm"] and "too few" in report.caveats["wdr"]
     accepted = report_on(logs, {"gate.allow_model_only": True})

@@ -6,13 +6,15 @@ transitions between the cells.
     cross_fitting      the loop over folds and partitions: start here
     aggregation        the cells: a table of the pairs, or the leaves of `trees`
     learned_features   a small network's predictions, for the trees to split on
+    history            summaries of earlier steps, for when the state is not Markov
     bellman            the Q-function on one partition
     predictions        the average over the partitions, as the estimators take it
 
-The rest of CPE knows only `fit_value_models` and the `ValueModel` protocol.
+The rest of CPE knows only `fit_value_models`, `history_features` and the `ValueModel` protocol.
 """
 
 from reagent_lite.cpe.fqe.cross_fitting import fit_value_models
+from reagent_lite.cpe.fqe.history import history_features
 from reagent_lite.cpe.fqe.predictions import ValueModel
 
-__all__ = ["ValueModel", "fit_value_models"]
+__all__ = ["ValueModel", "fit_value_models", "history_features"]

@@ -46,10 +46,18 @@ class Table:
         """A table keeps nothing from the rows."""
 
 
-def choose_aggregation(problem: Problem, *, with_step: bool) -> Aggregation:
-    """A table if the pairs repeat often enough, and otherwise trees."""
+def choose_aggregation(
+    problem: Problem, *, with_step: bool, history: Floats | None = None
+) -> Aggregation:
+    """A table if the pairs repeat often enough, and otherwise trees.
+
+    `history` is [S, width]: further features of each state.
+    """
     episodes, features = problem.episodes, problem.features
     state_keys = hash_rows(episodes.states)
+    if history is not None:
+        state_keys = mix(state_keys) + hash_rows(history)
+        features = np.hstack([features, history.astype(np.float32)])
     if with_step:
         step = np.zeros(len(state_keys), dtype=np.int64)
         has_next = episodes.next_state >= 0

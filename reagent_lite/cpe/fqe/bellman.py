@@ -93,6 +93,16 @@ class QFunction:
                 break
         return total
 
+    def weighted_visits(self, start: Floats, step_weights: Floats) -> Floats:
+        """[cells]: the discounted visits on an episode's first steps, each step with its weight."""
+        forward, total = self._discounted.T, np.zeros_like(start)
+        for weight in step_weights:
+            total += weight * start
+            start = forward @ start
+            if start.sum() <= _TOLERANCE * total.sum():
+                break
+        return total
+
     def _next_states(self, problem: Problem, rows: Ints, cell: Ints) -> Any:
         """Sparse [cells, S]: the distribution of the next state, if the episode goes on.
 

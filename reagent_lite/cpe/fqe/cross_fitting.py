@@ -21,16 +21,20 @@ def fit_value_models(
     problem: Problem,
     policies: Sequence[tuple[Any, ImportanceWeights | None]],
     settings: Settings,
+    history: Floats | None = None,
 ) -> Sequence[ValueModel | None]:
-    """A model for each policy, given as its matrix and weights. With one unit, all are None."""
+    """A model for each policy, given as its matrix and weights. With one unit, all are None.
+
+    `history` is [S, width]: features that the models see besides the state's own.
+    """
     rng = np.random.default_rng(settings.seed)
     folds = problem.folds(settings.cpe.folds)
     if not folds:
         return [None] * len(policies)
-    aggregation = choose_aggregation(problem, with_step=False)
+    aggregation = choose_aggregation(problem, with_step=False, history=history)
     uses_step, horizon = _time_dependence(problem, aggregation, rng)
     if uses_step:
-        aggregation = choose_aggregation(problem, with_step=True)
+        aggregation = choose_aggregation(problem, with_step=True, history=history)
 
     matrices = [matrix for matrix, _ in policies]
     models = [Predictions(problem, weights, aggregation.kind, uses_step) for _, weights in policies]

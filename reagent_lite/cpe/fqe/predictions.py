@@ -40,6 +40,8 @@ class Predictions:
         self._bootstrap_value = np.zeros((len(layout), signals))
         self._action_reward, self._policy_reward = np.zeros((2, rows))
         self._immediate_ratio, self._density_ratio, self._bootstrap_ratio = np.zeros((3, rows))
+        self._state_ratio = np.zeros(rows)
+        self._value_before, self._value_after = np.zeros((2, signals))
 
         weight = weights.normalized[layout.last] * len(layout) if weights else layout.sample_weight
         discount = (layout.cumulative_discount * layout.discount)[layout.last]
@@ -53,8 +55,11 @@ class Predictions:
                 value=self._bootstrap_value[:, signal],
                 density_ratio=self._bootstrap_ratio,
                 aggregated=self.kind == "trees",
+                value_before=float(self._value_before[signal]),
+                value_after=float(self._value_after[signal]),
             )
-        return Values(self._q[:, signal], self._v[:, signal], self._density_ratio, bootstrap)
+        q, v = self._q[:, signal], self._v[:, signal]
+        return Values(q, v, self._density_ratio, bootstrap, self._state_ratio)
 
     def immediate_values(self) -> Values:
         return Values(self._action_reward, self._policy_reward, self._immediate_ratio)
@@ -74,11 +79,36 @@ class Predictions:
         # Those are estimated from the fitted rows, which are more, and independent of the fold's.
         logged_visits = function.cell_weight[cell] * weight.sum() / function.cell_weight.sum()
         first = np.flatnonzero(step == 0)
-        from_start = function.visits(weight[first] @ policy[first], step=0)
+        start = weight[first] @ policy[first]
+        from_start = function.visits(start, step=0)
         self._immediate_ratio[index] += share * (weight @ policy)[cell] / logged_visits
         self._density_ratio[index] += share * from_start[cell] / logged_visits
         after_truncation = self._add_bootstrap_values(function, fold, share)
         self._bootstrap_ratio[index] += share * after_truncation[cell] / logged_visits
+        self._state_ratio[index] += share * (
+            policy @ self._state_ratios(function, fold, from_start)
+        )
+        if problem.truncated.any():
+            logged, in_the_end = problem.still_logged, problem.still_logged[-1]
+            before = in_the_end * from_start + function.weighted_visits(start, logged - in_the_end)
+            scale = share / len(problem.scored)
+            self._value_before += scale * before @ function.reward
+            self._value_after += scale * (from_start - before) @ function.reward
+
+    def _state_ratios(self, function: QFunction, fold: Fold, visits: Floats) -> Floats:
+        """[cells]: the policy's visits, over those that it would make in the logged states.
+
+        The actions cancel, which leaves the ratio of the states. The logged propensities can then
+        supply the action's ratio exactly, even if the behavior policy saw more than the features.
+        """
+        row_weight = self._problem.row_weight
+        fit_weight = row_weight[fold.fit_rows]
+        in_logged_states = fit_weight @ function.policy[fold.fit_rows]
+        in_logged_states = np.maximum(
+            in_logged_states, fit_weight.min()
+        )  # at least one row's worth
+        ratios: Floats = visits / in_logged_states * fit_weight.sum() / row_weight[fold.rows].sum()
+        return ratios
 
     def _add_bootstrap_values(self, function: QFunction, fold: Fold, share: float) -> Floats:
         """Continue the fold's truncated episodes, and return the visits to each cell after that."""

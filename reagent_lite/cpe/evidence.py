@@ -1,0 +1,103 @@
+"""All that the gate's checks are given, and the phrases that their reasons share."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from reagent_lite.arrays import Floats
+from reagent_lite.cpe import intervals
+from reagent_lite.cpe.diagnostics import BehaviorChecks, Edge, WeightSummary, most_visited_edge
+from reagent_lite.cpe.estimators import ESTIMATORS
+from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.marginal import MarginalWeights
+from reagent_lite.cpe.outcomes import Estimates, Fitted
+from reagent_lite.cpe.problem import Problem
+from reagent_lite.cpe.report import EvidenceKind, MarkovCheck, Metric, Outcome, Reason, Verdict
+from reagent_lite.settings.evaluation import Gate
+
+SHORTER_HORIZON = "answers a different question: it ignores all later rewards"
+
+
+@dataclass(frozen=True)
+class Support:
+    """How well the logs cover one policy."""
+
+    role: str
+    """`policy` or `baseline`."""
+    fitted: Fitted
+    weights: WeightSummary | None
+    unsupported: float
+    history: Floats | None
+    """The history features that its value model saw, if any."""
+
+    @cached_property
+    def marginal(self) -> MarginalWeights | None:
+        return self.fitted.sample().marginal
+
+    @cached_property
+    def edge(self) -> Edge | None:
+        if self.marginal is None:
+            return None
+        # Without the action's ratio, which says nothing of the states and only adds noise.
+        return most_visited_edge(self.fitted.problem, self.marginal.state_ratio, self.history)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    problem: Problem
+    gate: Gate
+    comparisons: int
+    behavior: BehaviorChecks
+    supports: list[Support]
+    """The policy's, then the baseline's unless that is the logged return."""
+    logged: Fitted
+    markov: MarkovCheck | None
+    estimates: Estimates
+    guarded: dict[str, Estimates]
+    """Those of the metrics that have a guardrail."""
+    outcome: Outcome
+    metrics: dict[str, Metric]
+    bootstrapped_share: float
+    converged: bool
+    mixed_versions: int
+    """How many behavior policies the baseline mixes; 0 if the user named the baseline."""
+
+    @property
+    def kind(self) -> EvidenceKind | None:
+        headline = self.outcome.headline
+        return ESTIMATORS[headline.estimator].evidence if headline else None
+
+    @cached_property
+    def out_of_range(self) -> list[str]:
+        """The estimators whose value no episode could return."""
+        problem = self.problem
+        low, high = problem.possible_returns()
+        slack = 1e-6 * np.abs(problem.signals[:, 0]).max() * problem.trajectories.lengths.max()
+        estimates = self.estimates.policy.items()
+        return [name for name, each in estimates if not low - slack <= each.value <= high + slack]
+
+    def bounds(self, estimate: Estimate) -> tuple[float, float]:
+        """The interval at the report's level."""
+        return intervals.bounds(estimate, self.problem.unit, comparisons=self.comparisons)
+
+    def verdict_on(self, lift: Estimate | None) -> Verdict:
+        """What the interval of this lift would say by itself."""
+        if lift is None:
+            return "hold"
+        low, high = self.bounds(lift)
+        if low > self.gate.min_lift:
+            return "ship"
+        return "reject" if high < 0 else "hold"
+
+    def gather_more(self, factor: float) -> str:
+        """Advice to gather enough episodes to have `factor` times as many."""
+        if factor > 1000:
+            return "gather over a thousand times as many episodes"
+        needed = max(len(self.problem.scored) * (factor - 1), 1)
+        return f"gather about {math.ceil(float(f'{needed:.2g}')):,} more episodes"
+
+
+def blocking(code: str, text: str, unless: bool = False) -> Reason:
+    return Reason(code=code, text=text, blocks=not unless)
