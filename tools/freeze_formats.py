@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import pandas as pd
+import torch
 
 import reagent_lite as rl
 from reagent_lite.serving.child import running_service
@@ -38,11 +40,27 @@ def request_for(run: str) -> dict[str, object]:
     return request
 
 
+def write_weighted_test() -> None:
+    """An A/B test with no state features, of whose rows without a click one in four was kept."""
+    rows = [("a", 1, 1.0)] * 20 + [("a", 0, 4.0)] * 45 + [("b", 1, 1.0)] * 80 + [("b", 0, 4.0)] * 30
+    settings = {"one_step": True, "columns.weight": "weight", "columns.state_features": []}
+    settings["logs.action_probability"] = 0.5
+    logs = pd.DataFrame(rows, columns=["action", "reward", "weight"])
+    rl.build_timeline(logs, "weighted", settings=settings)
+    rl.compare(
+        "weighted", {name: lambda s, name=name: [name] * len(s) for name in "ab"}, "compared"
+    )
+
+
 def write_samples() -> None:
+    write_weighted_test()
     rl.collect(NOTIFICATION, 800, "logs.parquet")
     rl.build_timeline("logs.parquet", "transitions")
     rl.normalize("transitions", "normalization.json")
     rl.tune("transitions", "search", 1, settings=TINY)
+    rl.train_offline(
+        "transitions", "encoder", settings=TINY, encoder=lambda width: torch.nn.Linear(width, 3)
+    )
     for name, (env, settings) in RUNS.items():
         rl.collect(env, 800, "logs.parquet")
         rl.train_offline("logs.parquet", name, settings=TINY | {"training.n_step": 1} | settings)

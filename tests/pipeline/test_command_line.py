@@ -1,5 +1,8 @@
+import inspect
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -52,16 +55,46 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"torch", "pyspark", "pyarrow", "onnxruntime", "numpy"}
-    commands = (
-        "demo collect timeline normalize inspect train tune evaluate export rollout serve bench"
-    )
+    commands = "demo collect timeline normalize inspect train tune evaluate compare export"
+    commands += " rollout serve bench"
     assert all(f"\n  {command} " in done.stdout for command in commands.split())
 
 
 @pytest.mark.parametrize("name", rl.__all__)
 def test_each_public_name_is_callable_and_documented(name):
-    assert callable(getattr(rl, name))
-    assert getattr(rl, name).__doc__
+    public = getattr(rl, name)
+    assert callable(public)
+    assert public.__doc__
+    if inspect.isfunction(public):
+        assert "Example:" in public.__doc__
+        for argument in inspect.signature(public).parameters:
+            assert f"{argument}:" in public.__doc__
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_command_leaves_nothing_behind(number, tmp_path):
+    """After `kill -9` it is the next command that cleans up."""
+    command = ["collect", "--env", "CartPole-v1", "--output", "logs.jsonl", "--steps"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "reagent_lite", *command, "100000000"],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        deadline = time.monotonic() + 120
+        while not any(tmp_path.glob("*.partial")) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        started = any(tmp_path.glob("*.partial"))
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert started
+    if number == signal.SIGKILL:
+        rl.collect("CartPole-v1", 10, tmp_path / "logs.jsonl")
+        assert list(tmp_path.iterdir()) == [tmp_path / "logs.jsonl"]
+    else:
+        assert (process.returncode, list(tmp_path.iterdir())) == (128 + number, [])
 
 
 @pytest.mark.slow

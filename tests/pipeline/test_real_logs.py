@@ -22,6 +22,7 @@ def test_ready_settings_load(file):
     assert rl.load_settings(file).model_fields_set
 
 
+@pytest.mark.slow
 def test_open_bandit_goes_from_csv_to_an_answered_request(shared_data, tmp_path):
     logs = shared_data / "open-bandit" / "men_bts.csv.gz"
     report = rl.train_offline(logs, tmp_path, settings=short("open_bandit.yaml"))
@@ -33,6 +34,7 @@ def test_open_bandit_goes_from_csv_to_an_answered_request(shared_data, tmp_path)
     assert sum(answer.json()["probabilities"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_cartpole_trains_and_the_report_explains_its_null_propensities(shared_data, tmp_path):
     logs = shared_data / "horizon" / "cartpole_discrete.json.gz"
     report = rl.train_offline(logs, tmp_path, settings=short("cartpole.yaml"))
@@ -40,6 +42,7 @@ def test_cartpole_trains_and_the_report_explains_its_null_propensities(shared_da
     assert any("propensit" in reason.code for reason in report.reasons)
 
 
+@pytest.mark.slow
 def test_pendulum_trains_and_is_served_in_its_own_range(shared_data, tmp_path):
     logs = shared_data / "horizon" / "pendulum.json.gz"
     report = rl.train_offline(logs, tmp_path, settings=short("pendulum.yaml"))
