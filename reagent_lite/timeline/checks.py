@@ -10,6 +10,7 @@ from reagent_lite.timeline.problems import Check, record
 # float32 arithmetic can put a certainty just above 1, and rounding can move a sum.
 _ONE = 1 + 1e-6
 _SUM_TOLERANCE = 0.05
+_ROUNDING = 0.02  # so that a logged 0.33 agrees with a stated third
 _ACTS = "action IS NOT NULL"
 
 
@@ -78,9 +79,9 @@ def _continuous(plan: Plan, sql: Dialect, checks: _Checks) -> dict[str, str]:
         value = sql.field("action", index, name)
         fails = f"{_ACTS} AND NOT coalesce({finite(value)}, false)"
         checks.add(fails, "not_finite", f"action.{name}", value)
-    density = "action_probability"
+    density = _or_stated(plan, checks, "action_probability")
     fails = f"{_ACTS} AND NOT ({density} > 0 AND {finite(density)})"
-    checks.add(fails, "bad_density", density, density)
+    checks.add(fails, "bad_density", "action_probability", density)
     return {"action_probability": density, "_no_candidates": "false"}
 
 
@@ -94,10 +95,21 @@ def _among_candidates(plan: Plan, sql: Dialect, checks: _Checks) -> dict[str, st
         columns["action_probabilities"] = _distribution(plan, sql, checks)
         listed = sql.item("action_probabilities", f"({columns['action_index']})")
         probability = f"coalesce(action_probability, {listed})"
+    probability = _or_stated(plan, checks, probability)
     fails = f"{_ACTS} AND NOT ({probability} > 0 AND {probability} <= {double(_ONE)})"
     checks.add(fails, "bad_probability", "action_probability", probability)
     columns["action_probability"] = case((f"{probability} > 1", double(1)), otherwise=probability)
     return columns
+
+
+def _or_stated(plan: Plan, checks: _Checks, logged: str) -> str:
+    """The logged probability, or the one that the settings state and the logs do not deny."""
+    stated = plan.settings.logs.action_probability
+    if stated is None:
+        return logged
+    differs = f"{_ACTS} AND abs({logged} - {double(stated)}) > {double(_ROUNDING * stated)}"
+    checks.add(differs, "other_probability", "action_probability", logged)
+    return double(stated)
 
 
 def _candidates(plan: Plan, sql: Dialect, checks: _Checks) -> dict[str, str]:

@@ -131,6 +131,17 @@ def test_an_open_quote_never_swallows_the_rows_after_it(refusal):
         assert "line 3: a quote is not closed" in refusal(text, settings, name="logs.csv")
 
 
+def test_columns_lined_up_with_spaces(build):
+    text = 'state_features.x  action  reward\n   1     "a  b"   2 \n'
+    (found,), _ = build(text, ONE_STEP | {"logs.delimiter": " "}, name="logs.csv")
+    assert (found["action"], found["reward"]) == ("a  b", 2)
+
+
+def test_a_stated_propensity_must_agree_with_a_logged_distribution(refusal):
+    rows = [row("e", 0, possible_actions=["a", "b"], action_probabilities=[0.9, 0.1])]
+    assert "logs.action_probability" in refusal(rows, {"logs.action_probability": 0.5})
+
+
 def test_what_python_prints_into_a_cell(build):
     cells = {
         "state_features": "{'x': np.float64(1.5), 'on': np.True_, 'v': [1, None], 'c': 'None'}",
@@ -145,9 +156,11 @@ def test_what_python_prints_into_a_cell(build):
 
 
 def test_the_users_words_for_missing_hold_among_numbers_too(build):
-    text = HEADER + "1;1;a;1\n-;1;a;1\n"
+    text = HEADER + "1;1;a;1\n-;1;a;1\n-;1;a;1\n"
     found, _ = build(text, ONE_STEP | {"logs.missing": ["-"]}, name="logs.csv")
-    assert [each["state_features"]["x"] for each in found] == [1, None]
+    assert [each["state_features"]["x"] for each in found] == [1, None, None]
+    rows = [row("e", n, state_features={"x": x}) for n, x in enumerate([1, "?"])]
+    assert build(rows, {"logs.missing": ["?"]})[0][1]["state_features"] == {"x": None}
 
 
 @pytest.mark.parametrize(("last", "words"), [([7, 8, 9], "lists of ids"), (7, "not the map")])

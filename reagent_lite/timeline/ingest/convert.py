@@ -60,7 +60,9 @@ class Converter:
                 features = self._features(role, plan.state, self._rows) if plan.has(role) else {}
                 found[role] = _struct(features, _any_given(features, self._rows))
             found |= self._actions() | self._days() | self._extras(schema)
-            self._fill_constants(found)
+            if plan.has("weight") and not plan.settings.columns.weight:
+                # A file's format gave weights, so the other files were not down-sampled.
+                found.setdefault("weight", pa.repeat(1.0, self._rows))
         lacking = (field for field in schema if found.get(field.name) is None)
         return found | {field.name: pa.nulls(self._rows, field.type) for field in lacking}
 
@@ -254,18 +256,6 @@ class Converter:
                 is_deep = pc.match_substring_regex(text.cast(pa.binary()), _TOO_DEEP)
                 self._fail("too_deep", name, pc.if_else(is_deep, "", None))
         return found
-
-    def _fill_constants(self, found: dict[str, pa.Array | None]) -> None:
-        settings = self._plan.settings
-        if stated := settings.logs.action_probability:
-            if (logged := found.get("action_probability")) is not None:
-                differs = pc.greater(pc.abs(pc.subtract(logged, stated)), 0.02 * stated)
-                self._fail(
-                    "other_probability", "action_probability", pc.if_else(differs, logged, None)
-                )
-            found["action_probability"] = pa.repeat(float(stated), self._rows)
-        if self._plan.has("weight") and not settings.columns.weight and "weight" not in found:
-            found["weight"] = pa.repeat(1.0, self._rows)  # only another file was down-sampled
 
 
 def _check_for(key: Key, reading: Reading) -> Check:

@@ -203,27 +203,25 @@ class Plan:
         self, family: Family, names: list[str], fixed: FeatureType | None = None
     ) -> dict[str, FeatureType]:
         """The type of each feature. Its readings are added too."""
-        types = {}
+        types, stated = {}, tuple(self.settings.logs.missing or ())
         for name in names:
             seen = family.seen(family.paths[name])
             types[name] = kind = fixed or self._infer.feature_type(name, seen, family.kinds(name))
-            missing = tuple(self.settings.logs.missing or ())
-            if kind == "text":
-                missing = self._infer.missing_words(name, seen)
+            missing = self._infer.missing_words(name, seen) if kind == "text" else ()
             order = None
             if kind == "number" and not fixed and count(seen, *DATES):
                 order = self._infer.feature_date_order(name, seen)
             marks = self._infer.decimal_marks(name, seen) if kind == "number" else {}
             for key in family.keys(family.paths[name]):
                 for source, cells in self._sources_of(key):
-                    words = missing if self._is_typed_by_people(source, cells) else ()
                     mark = marks.get(source, "plain")
                     if kind == "text":
+                        words = missing if self._is_typed_by_people(source, cells) else ()
                         reading = Reading("name", missing=words, whole_numbers=bool(fixed))
                     elif order:
-                        reading = Reading("seconds", mark, order, missing=words)
+                        reading = Reading("seconds", mark, order, missing=stated)
                     else:
-                        reading = Reading(kind, mark, missing=words)
+                        reading = Reading(kind, mark, missing=stated)
                     self.readings[source, key] = reading
         return types
 
@@ -295,7 +293,7 @@ class Plan:
 
     def _reading_of(self, role: str) -> Reading:
         if role in (*NUMBER_ROLES, "action_probabilities"):
-            return Reading("number")
+            return Reading("number", missing=tuple(self.settings.logs.missing or ()))
         if role in INTEGER_ROLES or (role == "sequence_number" and not self.timed):
             return Reading("integer")
         if role in (*BOOLEAN_ROLES, *MASK_ROLES) or (self.masks and role in CANDIDATE_ROLES):

@@ -16,7 +16,7 @@ from reagent_lite.data.values import MAX_DEPTH
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.timeline.ingest import arrays
-from reagent_lite.timeline.ingest.cells import Cells, Strings, as_text, query
+from reagent_lite.timeline.ingest.cells import Cells, Strings, as_text, end_to_end, query
 from reagent_lite.timeline.ingest.columns import (
     ACTION_ROLES,
     CANDIDATE_ROLES,
@@ -138,8 +138,8 @@ class Stager:
         for role in sorted(layout.single, key=lambda role: (*first, role).index(role)):
             self._single(role, layout.single[role], raw[layout.single[role]])
         for role, features in layout.flat.items():
-            for name, column in features.items():
-                self._feature(Key(role, (name,)), column, raw[column])
+            found = [(Key(role, (name,)), column, raw[column]) for name, column in features.items()]
+            self._each_feature(found)
         for name, column in layout.extras.items():
             cells = raw[column]
             if cells.kind == "nested":
@@ -171,17 +171,26 @@ class Stager:
         elif cells.kind != "null":
             self.columns[Key(role, (column,))] = cells
 
-    def _feature(self, key: Key, column: str, cells: Cells) -> None:
-        """One feature, or else a map or a vector of several."""
-        if cells.kind == "nested":
-            self._open_typed(key, column, cells)
-            return
-        self.columns[key] = cells
-        if not cells.is_text or self._served or len(key.path) >= MAX_DEPTH:
-            return
-        if _starts_with(cells, "[") or (cells.kind != "string" and _starts_with(cells, "{")):
-            parsed = self._parse(cells, only_vectors=True, only_bare_maps=True)
-            self._open(key, column, [parsed.maps, parsed.lists], "json")
+    def _each_feature(self, features: list[tuple[Key, str, Cells]]) -> None:
+        """Stage features, given with their columns' names. Any may be a map or a vector."""
+        with_json = []
+        for key, column, cells in features:
+            if cells.kind == "nested":
+                self._open_typed(key, column, cells)
+                continue
+            self.columns[key] = cells
+            if not cells.is_text or self._served or len(key.path) >= MAX_DEPTH:
+                continue
+            if _starts_with(cells, "[") or (cells.kind != "string" and _starts_with(cells, "{")):
+                with_json.append((key, column, cells))
+        for _, indices, joined in end_to_end([cells for *_, cells in with_json], lambda _: "all"):
+            parsed = self._parse(joined, only_vectors=True, only_bare_maps=True)
+            rows = len(joined.array) // len(indices)
+            for number, index in enumerate(indices):
+                containers = [
+                    each.slice(number * rows, rows) for each in (parsed.maps, parsed.lists)
+                ]
+                self._open(*with_json[index][:2], containers, "json")
 
     def _action(self, role: str, column: str, cells: Cells) -> None:
         """Names, maps of features, or vectors."""
@@ -282,9 +291,9 @@ class Stager:
         if not inner and pa.types.is_struct(containers[0].type):
             inner = spread(containers[0], strings, self._where, key.role)
         self.columns[key._replace(form="length")] = Cells(length, "integer")
-        for name, cells in inner.items():
-            if f"{column}.{name}" not in self._others:  # such as a reward beside the features
-                self._feature(Key(key.role, (*key.path, name)), f"{column}.{name}", cells)
+        features = [(Key(key.role, (*key.path, n)), f"{column}.{n}", inner[n]) for n in inner]
+        # A field with a role of its own, such as a reward beside the features, is none of them.
+        self._each_feature([each for each in features if each[1] not in self._others])
         return arrays.flags(length.is_valid())
 
     def _parse(

@@ -145,8 +145,8 @@ class Family:
         return {kind for key in keys for kind, _ in self.survey.types[key].values()}
 
 
-def look_at(source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
-    """Survey one batch of staged columns."""
+def look_at(source: int, columns: Mapping[Key, Cells], missing: Sequence[str]) -> Iterator[Seen]:
+    """Survey one batch of staged columns. `missing` are the user's words for a missing value."""
     keys, cells = list(columns), list(columns.values())
     queries = [_query_for(key, each) for key, each in columns.items()]
     for key, each, sql in zip(keys, cells, queries, strict=True):
@@ -157,7 +157,10 @@ def look_at(source: int, columns: Mapping[Key, Cells]) -> Iterator[Seen]:
             yield Seen(source, key, each.kind, "typed", given)
     for sql, indices, joined in end_to_end(cells, queries.__getitem__):
         owners = np.repeat(np.array(indices, np.int32), [len(cells[i].array) for i in indices])
-        found = query(sql.format(source=as_text(joined.kind)), k=owners, x=joined.array)
+        texts = joined.array
+        if missing and joined.kind == "csv" and sql is _LOOKS:
+            texts = pc.if_else(pc.is_in(texts, pa.array(missing)), None, texts)
+        found = query(sql.format(source=as_text(joined.kind)), k=owners, x=texts)
         rows = zip(*(column.to_pylist() for column in found.values()), strict=True)
         for index, look, quoted, number, low, high, example in rows:
             yield Seen(source, keys[index], joined.kind, look, number, quoted, low, high, example)

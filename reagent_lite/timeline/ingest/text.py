@@ -118,7 +118,9 @@ def csv_rows(block: Block, header: Header, label: str, scratch: Path) -> pa.Tabl
     """
     width = len(header.names)
     text = block.text
-    if b'  "' in text:  # DuckDB allows only one space before a quote
+    if header.delimiter == " ":  # columns that are lined up with runs of spaces
+        text = re.sub(rb'(?m)("[^"]*")|^ +| +(?= |$)', rb"\1", text)
+    elif b'  "' in text:  # DuckDB allows only one space before a quote
         delimiter = re.escape(header.delimiter.encode())
         text = re.sub(rb'(?m)(^|%b)  +"' % delimiter, rb'\1"', text)
     table = _read_csv(text, header.delimiter, width, scratch)

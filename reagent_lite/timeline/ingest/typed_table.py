@@ -249,7 +249,7 @@ class _FirstPass:
             names=list(raw),
             nested=list(nested),
             types={key: (each.kind, each.array.type) for key, each in staged.items()},
-            seen=list(look_at(index, staged)),
+            seen=list(look_at(index, staged, settings.logs.missing or ())),
             stored=self._store([each.array for each in staged.values()]),
         )
 
