@@ -68,7 +68,7 @@ class Logs(Section):
     feature_types: dict[str, Literal["number", "boolean", "text"]] = Field(default_factory=dict)
     """The type of each named feature, in place of the one that its values suggest."""
     missing: list[str] | None = None
-    """What marks a missing number, or in CSV a missing name; by default NA, NULL and so on."""
+    """Words for a missing number or, in CSV, name; by default NA, NULL and the like."""
     time_diff_from: Literal["sequence_number", "timestamp"] | None = None
     """The clock of `time_diff`; by default `sequence_number`, unless the service made that up."""
     date_order: Literal["day_first", "month_first"] | None = None

@@ -37,6 +37,7 @@ def with_bad_row(name, change):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BAD_ROWS)
 def test_a_bad_row_is_named_by_file_line_and_episode(refusal, name):
     change, _, words = BAD_ROWS[name]

@@ -85,6 +85,7 @@ def test_the_clean_file(clean):
     assert clean[1]["sequence_number"] == datetime(2024, 2, 1, 15, 30, tzinfo=UTC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_a_saved_file_gives_the_result_of_the_clean_one(build, clean, name):
     assert build(SAVED[name], name="Logs.CSV")[0] == clean
