@@ -33,7 +33,7 @@ class Columns(Section):
     truncated: str | None = None
     """True where the episode was cut off, as by a time limit."""
     next_state_features: str | list[str] | None = None
-    """The state after the action: maps or vectors, or flat columns named as `next_age` for `age`."""
+    """The state after the action: maps, vectors, or flat columns such as `next_age` for `age`."""
     metrics: str | list[str] | None = None
     """A column of maps from name to number, or a list of names and globs."""
     unit_id: str | None = None

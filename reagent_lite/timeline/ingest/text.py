@@ -137,7 +137,7 @@ def csv_rows(block: Block, header: Header, label: str, scratch: Path) -> pa.Tabl
     filled = flags(pc.not_equal(cells, "")).reshape(table.num_columns, rows)
     last = max(index for index, name in enumerate(header.names) if name)
     malformed = flags(cells.slice(last * rows, rows).is_null()) | filled[width:].any(axis=0)
-    keep, shown = filled.any(axis=0), pa.nulls(rows, pa.string())
+    keep, shown = np.asarray(filled.any(axis=0)), pa.nulls(rows, pa.string())
     if malformed.any():
         joined = pc.binary_join_element_wise(*table.columns, header.delimiter, null_handling="skip")
         shown = pc.if_else(malformed, whole(joined), None)
