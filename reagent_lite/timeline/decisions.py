@@ -188,7 +188,6 @@ def _unless_logged(values: Mapping[str, str]) -> dict[str, str]:
         "sample_weight": "DOUBLE",
         "_began": "BOOLEAN",
         "_own_time_diff": "DOUBLE",
-        "_own_next_sum": "DOUBLE",
     }
     return {name: null(sql_type) for name, sql_type in types.items() if name not in values}
 

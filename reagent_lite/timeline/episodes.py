@@ -52,8 +52,10 @@ def endings(plan: Plan, clock: Clock) -> list[Ending]:
     if rules.max_steps:
         steps = "coalesce(_steps_logged, sequence_number_ordinal)"
         found.append(Ending("max_steps", f"{steps} >= {rules.max_steps}", terminal=False))
-    found.append(Ending("past_ds_range", "_first_after_range IS NOT NULL", terminal=False))
-    found.append(Ending("past_window", "_first_held_back IS NOT NULL", terminal=False))
+    if is_ranged(plan):
+        found.append(Ending("past_ds_range", "_first_after_range IS NOT NULL", terminal=False))
+    if plan.settings.feedback.window:
+        found.append(Ending("past_window", "_first_held_back IS NOT NULL", terminal=False))
     otherwise = Ending("assumed", "true", terminal=rules.end == "terminal")
     if rules.idle_timeout and clock.end is not None:
         unit = 1e6 if plan.timed or plan.has("timestamp") else 1
@@ -189,8 +191,8 @@ def _link(plan: Plan, sql: Dialect, clock: Clock) -> str:
                 ) AS time_diff,
                 -- A last row with no action carries the final state, and may say how it ended.
                 CASE
-                    WHEN _terminal OR _feedback_terminal OR (NOT _next_acts AND _next_terminal) THEN true
-                    WHEN NOT _next_acts AND NOT _next_terminal THEN false
+                    WHEN _terminal OR _feedback_terminal THEN true
+                    WHEN NOT _next_acts AND _next_terminal IS NOT NULL THEN _next_terminal
                     ELSE coalesce(_terminal, _feedback_terminal)
                 END AS _says_terminal,
                 CASE
@@ -201,7 +203,8 @@ def _link(plan: Plan, sql: Dialect, clock: Clock) -> str:
                     WHEN _same_step THEN {conflict}
                     WHEN NOT _acts AND ({one_step} OR _next_acts IS NOT NULL)
                         THEN {record(sql, "missing_action", "action")}
-                    WHEN _acts AND _previous_terminal THEN {record(sql, "after_terminal", "terminal")}
+                    WHEN _acts AND _previous_terminal
+                        THEN {record(sql, "after_terminal", "terminal")}
                     WHEN _acts AND _no_candidates AND ({one_step} OR _next_acts)
                         THEN {record(sql, "missing_value", "possible_actions")}
                     WHEN _acts AND sample_weight <> _previous_weight

@@ -11,7 +11,7 @@ from reagent_lite.timeline.ingest.plan import Plan
 
 
 def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
-    """From `decisions` and `feedback` to `rewarded`, which has `reward` and each `_paid_metricN`."""
+    """From `decisions` and `feedback` to `rewarded`, with `reward` and each `_paid_metricN`."""
     amounts = ["_reward", *metric_columns(plan).values()]
     if plan.has_feedback:
         joined = _join_feedback(plan, sql, amounts, as_of)
@@ -20,7 +20,7 @@ def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
     else:
         joined = """
         joined AS (
-            SELECT *, false AS _answered, false AS _replaced,
+            SELECT *, false AS _answered,
                 CAST(NULL AS BOOLEAN) AS _feedback_terminal,
                 CAST(NULL AS STRING) AS _feedback_problem
             FROM decisions
@@ -44,7 +44,7 @@ def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
         rewarded AS (
             SELECT *,
                 {bounded} AS reward,
-                {bounded} <> {unbounded} AS _clipped,
+                {unbounded} AS _unbounded_reward,
                 {reward} IS NULL AS _defaulted
                 {metrics}
             FROM joined
@@ -104,9 +104,7 @@ def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | No
         ),
 
         joined AS (
-            SELECT *,
-                coalesce(_rows_used > 0, false) AS _answered,
-                _feedback_reward <> _reward AND _reward <> 0 AS _replaced
+            SELECT *, coalesce(_rows_used > 0, false) AS _answered
             FROM decisions LEFT JOIN outcomes USING (decision_id)
         )"""
 

@@ -215,11 +215,11 @@ def _row_warnings(
         yield f"{tallies['no_state']:,} transitions have no state feature at all."
     for number, text in (
         (tallies["backwards"], "transitions have a negative time_diff: timestamp runs backwards."),
-        (tallies["replaced"], "decisions had a reward of their own, which feedback replaced."),
-        (tallies["clipped"], "rewards were clipped to reward.low or reward.high."),
+        (tallies.get("replaced"), "decisions had a reward of their own, which feedback replaced."),
+        (tallies.get("clipped"), "rewards were clipped to reward.low or reward.high."),
         (tallies["final_reward"], "last rows have a reward but no action; it is not counted."),
         (
-            tallies["other_next_state"],
+            tallies.get("other_next_state"),
             "rows have next_state_features that differ from the next row's state, which is what "
             "is used. Are rows missing from their episodes?",
         ),

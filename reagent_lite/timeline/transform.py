@@ -80,13 +80,15 @@ def _tallies(plan: Plan, clock: Clock) -> dict[str, str]:
         "certain": "action_probability = 1",
         "no_state": "NOT _has_state",
         "defaulted": "_defaulted",
-        "replaced": "_replaced",
-        "clipped": "_clipped",
         "backwards": "time_diff < 0",
-        "other_next_state": (
-            "_next_acts AND abs(_own_next_sum - _next_sum) > 1e-5 * (1 + abs(_next_sum))"
-        ),
     }
+    if plan.has_feedback:
+        among_transitions["replaced"] = "_feedback_reward <> _reward AND _reward <> 0"
+    if plan.settings.reward.low is not None or plan.settings.reward.high is not None:
+        among_transitions["clipped"] = "reward <> _unbounded_reward"
+    if plan.has("next_state_features") and plan.state:
+        differs = "abs(_own_next_sum - _next_sum) > 1e-5 * (1 + abs(_next_sum))"
+        among_transitions["other_next_state"] = f"_next_acts AND {differs}"
     for ending in endings(plan, clock):
         among_transitions[f"endings.{ending.name}"] = f"_ending = '{ending.name}'"
     counted = {name: f"_kept AND {condition}" for name, condition in among_transitions.items()}

@@ -6,6 +6,7 @@ then gathers the values that those numbers stand for.
 """
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reagent_lite.timeline.dialect import select
-from reagent_lite.timeline.engine import Output
+from reagent_lite.timeline.engine import Output, Transform
 from reagent_lite.timeline.episodes import NEXT
 from reagent_lite.timeline.ingest.arrays import whole
 
@@ -85,6 +86,14 @@ def narrow(rows: pa.Table) -> pa.Table:
     ids = pc.dictionary_encode(whole(rows["mdp_id"]))
     columns["mdp_id"] = pc.rank(ids.dictionary).cast(pa.int32()).take(ids.indices).fill_null(0)
     return pa.table(columns | {"_number": numbers})
+
+
+def used(transform: Transform) -> list[str]:
+    """Every name that the outputs and the tallies mention."""
+    texts = ["_number", *transform.tallies.values()]
+    for output in filter(None, [transform.transitions, transform.set_aside]):
+        texts += [output.where, *output.columns.values()]
+    return sorted(set(re.findall(r"\w+", " ".join(texts))))
 
 
 def gather(db: duckdb.DuckDBPyConnection, output: Output, rows: pa.Table) -> dict[str, pa.Array]:

@@ -147,9 +147,11 @@ class LocalEngine:
         steps = transform.steps
         if self._plan.has_feedback:
             steps = f"feedback AS (SELECT * FROM routed WHERE _bucket = {number}), {steps}"
+        # Carrying every column through the windows would take almost twice as long.
+        query = f"WITH {steps} SELECT COLUMNS(lambda c: c IN {buckets.used(transform)}) FROM result"
         with self._db.cursor() as db:
             db.register("decisions", buckets.narrow(rows))
-            db.register("result", db.sql(f"WITH {steps} SELECT * FROM result").to_arrow_table())
+            db.register("result", db.sql(query).to_arrow_table())
             [totals] = db.sql(
                 f"SELECT {', '.join(transform.tallies.values())} FROM result"
             ).fetchall()
