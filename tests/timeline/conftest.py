@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -58,7 +59,12 @@ def pyspark():
 def spark(pyspark):
     from pyspark.sql import SparkSession
 
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     options = {
+        "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": str(port),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": "2",

@@ -196,6 +196,7 @@ def test_episodes_stay_whole_across_chunks_and_files(tmp_path, monkeypatch):
             assert each["state_features"][f"rare{name % 7}"] == name
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.lists(
@@ -220,3 +221,34 @@ def test_any_shuffle_with_repeats_gives_the_same_episodes(tmp_path_factory, shap
     assert endings(logs.read(folder / "out")) == expected
     assert counts.transitions == sum(shape[0] for shape in shapes)
     assert counts.not_kept["repeat"] == 3
+
+
+def test_a_decision_that_is_logged_again_as_the_next_step_counts_once(build):
+    rows = [row("e", step, decision_id=name) for step, name in enumerate("aab")]
+    found, manifest = build([*rows, row("f", 0, decision_id="b")])
+    assert column(found, "sequence_number") == [0, 2, 0]
+    assert manifest.counts.not_kept == {"repeat": 1}
+    assert "'e' and 'f' have the decision_id 'b'" in manifest.warnings[0]
+
+
+def test_weights_belong_to_episodes_and_to_the_fingerprint(build, refusal):
+    def weighted(*weights):
+        return [each | {"w": w} for each, w in zip(episode("e", 2), weights, strict=True)]
+
+    named = {"columns.weight": "w"}
+    found, manifest = build(weighted(10, 10), named)
+    assert column(found, "sample_weight") == [10, 10]
+    assert manifest.table.weighted and manifest.format_version == 2
+    assert build(weighted(5, 5), named)[1].fingerprint != manifest.fingerprint
+    assert "line 2" in refusal(weighted(10, 5), named)
+
+
+def test_a_damaged_page_is_noticed(tmp_path):
+    logs = write(tmp_path / "logs.jsonl", episode("e", 50))
+    file = tmp_path / "out" / build_timeline(logs, tmp_path / "out").files[0]
+    page = pq.read_metadata(file).row_group(0).column(3)
+    content = bytearray(file.read_bytes())
+    content[page.data_page_offset + page.total_compressed_size - 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(OSError, match="CRC"):
+        pq.read_table(file, page_checksum_verification=True)

@@ -2,8 +2,11 @@
 
 from datetime import UTC, datetime
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+from reagent_lite.timeline.local import buckets
 from tests.timeline.logs import as_jsonl, column, endings, row, write
 
 
@@ -127,3 +130,46 @@ def test_served_steps_that_are_times_give_seconds(build, tmp_path):
     found, manifest = build(write(tmp_path / "log" / "decisions-1.jsonl", rows).parent)
     assert (found[0]["time_diff"], manifest.time_kind) == (60, "seconds")
     assert "No decision has feedback" in manifest.warnings[0]
+
+
+def test_feedback_finds_its_decision_in_any_bucket(build, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 5_000)
+    rows = [decision(f"d{n}", f"e{n // 2}", n % 2) for n in range(200)]
+    late = [paid(f"d{n}", n) for n in range(0, 220, 2)]
+    found, manifest = build(rows + rows[:9], feedback=late)
+    assert len(manifest.files) > 2
+    assert {each["decision_id"]: each["reward"] for each in found} == {
+        f"d{n}": 0 if n % 2 else n for n in range(200)
+    }
+    assert manifest.counts.feedback == {"rows_read": 110, "used": 100, "without_decision": 10}
+
+
+def test_a_window_needs_the_time_of_each_row_of_feedback(build, refusal):
+    window = {"feedback.window": "1m", "feedback.as_of": "2024-06-01T00:00:00"}
+    late = [paid("sum", 1), paid("none", 2, timestamp=None)]
+    assert "late.jsonl, line 2: timestamp is empty" in refusal(DECISIONS, window, feedback=late)
+    late = [{"decision_id": "sum", "reward": 1, "seen": at(5)}]
+    assert "feedback.timestamp" in refusal(DECISIONS, window, feedback=late)
+    found, _ = build(DECISIONS, window | {"feedback.timestamp": "seen"}, feedback=late)
+    assert column(found, "reward") == [0] * 4
+
+
+def test_the_latest_value_of_each_column_counts(build):
+    late = [
+        paid("sum", 1, 1, metrics={"a": 1, "b": 1}, terminal=True),
+        paid("sum", 2, 2),
+        paid("sum", 3, 3),
+        paid("sum", None, 4, metrics={"b": 2}),
+    ]
+    (found,), manifest = build(DECISIONS[:1], feedback=late)
+    assert (found["reward"], found["metrics"], found["terminal"]) == (3, {"a": 1, "b": 2}, True)
+    assert manifest.counts.feedback == {"rows_read": 4, "used": 3, "superseded": 1}
+
+
+@pytest.mark.parametrize("mistakes", [[], [-99_999_999.0], [1.7e12] * 30])
+def test_a_heavy_tail_is_no_outlier_and_does_not_hide_one(build, mistakes):
+    rng = np.random.default_rng(0)
+    rewards = [*(rng.pareto(1.1, 3000) * rng.integers(2, size=3000)), *mistakes]
+    table = pa.table({"action": ["a"] * len(rewards), "reward": rewards})
+    warnings = build(table, {"one_step": True, "columns.state_features": []})[1].warnings
+    assert len(warnings) == bool(mistakes) and all("row 3001:" in text for text in warnings)

@@ -1,10 +1,12 @@
 """Spark gives what the local engine gives. A job takes seconds, so each case holds many things."""
 
 import gzip
+import itertools
+import logging
 import os
-import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +22,10 @@ from tests.timeline.test_formats import SAVED, odd_rows, typed_table
 
 WORKFLOW = Path(__file__).resolve().parents[2] / "workflows" / "timeline.py"
 
-pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas"),
+]
 
 
 def assert_same(local, other):
@@ -30,14 +35,19 @@ def assert_same(local, other):
 
 
 @pytest.fixture
-def both(spark, tmp_path):
-    def run(logs, settings=None, *, spark_logs=None, scheme=""):
+def both(spark, tmp_path, caplog):
+    """Builds on both engines and compares. `on_driver` counts the sources that Spark may leave."""
+
+    def run(logs, settings=None, *, spark_logs=None, root=tmp_path, on_driver=0):
+        caplog.set_level(logging.INFO, "reagent_lite")
         build_timeline(logs, tmp_path / "local", settings=settings)
-        output = f"{scheme}{tmp_path / 'spark'}"
+        output = f"{root}/spark"
         manifest = build_timeline(spark_logs or logs, output, engine="spark", settings=settings)
         assert_same(tmp_path / "local", tmp_path / "spark")
         assert spark.conf.get("spark.sql.session.timeZone") == "America/New_York"
         assert not spark.catalog.listTables("default", "reagent_lite*")
+        left = [message for message in caplog.messages if message.startswith("The driver reads")]
+        assert on_driver is None or len(left) == on_driver, left
         return manifest
 
     return run
@@ -49,7 +59,7 @@ def test_every_check_sets_the_same_episodes_aside(both, tmp_path):
     rows += [*odd_rows() * 2, row("n", 0, 1.0, state_features={"x": float("nan"), "d": "30d"})]
     glued = as_jsonl([row("glued", 0)]).strip() + as_jsonl([row("glued", 1)])
     logs = write(tmp_path / "odd [1] %41" / "logs.jsonl", f"\n{as_jsonl(rows)}{glued}")
-    counts = both(logs, {"logs.bad_episodes": "set_aside"}).counts
+    counts = both(logs, {"logs.bad_episodes": "set_aside"}, on_driver=1).counts
     assert sum(counts.set_aside.values()) == len(BAD_ROWS) + 2 and counts.not_kept["repeat"] == 1
     local, other = (
         pd.read_parquet(tmp_path / name / "_set_aside.parquet").sort_values("row")
@@ -68,17 +78,19 @@ def test_saved_files_are_read_alike(both, tmp_path):
     for number, name in enumerate(names):
         suffix = {"bzip2": ".bz2", "zstd": ".zst"}.get(name, "")
         write(tmp_path / "logs" / f"{number}.csv{suffix}", SAVED[name])
-    counts = both(tmp_path / "logs").counts
+    counts = both(tmp_path / "logs", on_driver=None).counts
     assert (counts.transitions, counts.not_kept) == (3, {"repeat": 3 * len(names) - 3})
 
 
-def test_the_services_folder_through_uris(both, tmp_path):
+def test_the_services_folder_through_uris(both, spark, tmp_path):
+    spark.conf.set("fs.viewfs.mounttable.cluster.link./data", tmp_path.as_uri())
+    root = "viewfs://cluster/data"  # a file system that only Hadoop's client knows
     logs = service_folder(tmp_path / "log")
     settings = {"feedback.window": "1m", "episodes.idle_timeout": "1m"}
-    counts = both(logs, settings, spark_logs=f"file://{logs}", scheme="file://").counts
+    counts = both(logs, settings, spark_logs=f"{root}/lo{{g,x}}", root=root).counts
     assert counts.not_kept["held_back"] == 2 and counts.feedback["used"] == 2
     with pytest.raises(InputError, match="did not write"):
-        build_timeline(logs, f"file://{logs}", engine="spark")
+        build_timeline(logs, f"{root}/log", engine="spark")
 
 
 def test_one_step_rows_with_candidates_get_the_same_ids(both, tmp_path):
@@ -112,12 +124,135 @@ def map_table(rows):
     )
 
 
-def test_a_wide_map_whose_first_rows_mislead(both, tmp_path):
+def test_a_wide_map_whose_first_rows_mislead(both, tmp_path, monkeypatch):
+    monkeypatch.setattr("reagent_lite.timeline.spark.scan.SAMPLE_ROWS", 100)
     times = pd.date_range("2024-01-01", periods=120, freq="s", unit="ns")
     rows = [row("e", 0, state_features={f"f{n}": n for n in range(101)}) for _ in times]
     rows[-1]["state_features"] = {f"f{n}": -n for n in range(1, 102)}
     table = map_table(rows).set_column(1, "sequence_number", pa.array(times))
     assert len(both(write(tmp_path / "logs.parquet", table)).table.state_features) == 102
+
+
+def test_plain_and_messy_sources_together_while_the_parallelism_changes(
+    both, spark, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("reagent_lite.timeline.spark.scan.SAMPLE_BYTES", 200)
+    for day, suffix in enumerate(["jsonl", "csv", "parquet", "jsonl", "parquet"], 1):
+        rows = [
+            row("u", 0, state_features={"x": n}, reward=day, action_probability=0.5)
+            for n in range(20 * day)
+        ]
+        if suffix == "csv":  # only its last row shows that it needs the driver
+            rows[-1]["reward"] = "2,0"
+        elif suffix == "jsonl":
+            rows[-1]["state_features"]["late"] = "key"
+        rows[5]["action_probability"] = 7
+        write(tmp_path / "logs [1] %41" / f"ds=2024-01-0{day}" / f"part-0.{suffix}", rows)
+
+    # Spark packs files into tasks by the number of cores, which changes as executors come and go.
+    cores, sql = itertools.cycle([1, 12, 3]), type(spark).sql
+
+    def sql_on_other_cores(session, query):
+        session.conf.set("spark.sql.leafNodeDefaultParallelism", next(cores))
+        return sql(session, query)
+
+    monkeypatch.setattr(type(spark), "sql", sql_on_other_cores)
+    settings = {"one_step": True, "logs.bad_episodes": "set_aside"}
+    try:
+        both(tmp_path / "logs [1] %41", settings, on_driver=1)
+    finally:
+        spark.conf.unset("spark.sql.leafNodeDefaultParallelism")
+    assert all(each["ds"] == f"2024-01-0{each['reward']:.0f}" for each in read(tmp_path / "spark"))
+    local, other = (
+        pd.read_parquet(tmp_path / name / "_set_aside.parquet", columns=["file", "row"])
+        for name in ("local", "spark")
+    )
+    assert sorted(other.to_numpy().tolist()) == sorted(local.to_numpy().tolist())
+    assert len(other) == 5
+
+
+def test_weights_copies_and_a_far_reward_without_features(both, tmp_path):
+    rows = [
+        {"decision_id": f"d{n}", "arm": n % 2, "reward": n % 3, "kept_one_in": 1 + n % 4}
+        for n in range(40)
+    ]
+    rows[7]["reward"] = 1.7e9
+    columns = {"state_features": [], "action": "arm", "weight": "kept_one_in"}
+    settings = {"one_step": True, "columns": columns, "logs.action_probability": 0.5}
+    manifest = both(write(tmp_path / "logs.parquet", rows + rows[:3]), settings)
+    assert manifest.counts.not_kept == {"repeat": 3} and manifest.format_version == 2
+    assert "logs.parquet, row 8" in manifest.warnings[0]
+
+
+def test_vectors_and_structs_in_parquet(both, tmp_path):
+    rows = [
+        row("e", n, [0.5 * n, 1.0], state_features={"user": {"age": n, "city": "a`b"}, "v": [n, 2]})
+        for n in range(3)
+    ]
+    table = both(write(tmp_path / "logs.parquet", rows)).table
+    assert list(table.state_features) == ["user.age", "user.city", "v.0", "v.1"]
+    assert table.action_kind == "continuous"
+
+
+def test_another_thread_leaves_the_callers_session_running(spark, tmp_path):
+    logs = write(tmp_path / "logs.parquet", [{"no": "logs"}])
+    with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match="no column"):
+        pool.submit(build_timeline, logs, tmp_path / "out", engine="spark").result()
+    assert spark.sql("SELECT 1").first()[0] == 1
+
+
+def test_an_old_version_is_refused_by_name(pyspark, spark, tmp_path, monkeypatch):
+    logs = write(tmp_path / "logs.parquet", episode("e", 1))
+    monkeypatch.setattr(type(spark), "version", "3.5.1")
+    with pytest.raises(InputError, match=r"needs Spark 4\.0 or later, and this is Spark 3\.5\.1"):
+        build_timeline(logs, tmp_path / "out", engine="spark")
+    monkeypatch.setattr(pyspark, "__version__", "3.4.0")
+    with pytest.raises(InputError, match=r"this is pyspark 3\.4\.0"):
+        build_timeline(logs, tmp_path / "out", engine="spark")
+
+
+CONNECT_CLIENT = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pyspark import SparkContext
+from pyspark.sql import SparkSession
+from reagent_lite import build_timeline
+
+address, logs, feedback, output = sys.argv[1:]
+spark = SparkSession.builder.remote(address).getOrCreate()
+spark.read.parquet(logs).createTempView("decisions")
+with ThreadPoolExecutor(1) as pool:
+    pool.submit(build_timeline, "decisions", output, engine="spark", feedback=feedback).result()
+assert spark.table("decisions").count() == 3
+assert SparkContext._jvm is None
+"""
+
+
+def test_spark_connect(spark, tmp_path):
+    rows = [each | {"decision_id": str(n)} for n, each in enumerate(episode("e", 3))]
+    logs = write(tmp_path / "logs.parquet", rows)
+    late = write(tmp_path / "late" / "a.csv", [{"decision_id": "1", "reward": 5}])
+    build_timeline(logs, tmp_path / "local", feedback=late)
+    build_timeline(logs, tmp_path / "spark")  # to be replaced
+    address = f"sc://127.0.0.1:{spark.conf.get('spark.connect.grpc.binding.port')}"
+    arguments = [address, logs, f"file://{tmp_path}/l*e/*.csv", f"file://{tmp_path}/spark"]
+    command = [sys.executable, "-c", CONNECT_CLIENT, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    assert done.returncode == 0, done.stderr
+    assert_same(tmp_path / "local", tmp_path / "spark")
+    assert not list(tmp_path.glob(".*")) and not list(tmp_path.glob("spark/_scratch"))
+
+
+def test_a_client_without_a_jvm_replaces_a_folder_by_its_uri(pyspark, tmp_path):
+    from reagent_lite.timeline.spark.storage import Storage
+
+    build_timeline(write(tmp_path / "logs.jsonl", episode("e", 1)), tmp_path / "out")
+    storage, target = Storage(spark=None), f"local://{tmp_path}/out"  # Arrow's own scheme
+    with storage.atomic_folder(target) as folder:
+        storage.files.upload(tmp_path / "logs.jsonl", f"{folder}/new")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["logs.jsonl", "new", "out"]
+    with pytest.raises(InputError, match="did not write"):
+        storage.atomic_folder(target).__enter__()
 
 
 def submit(pyspark, master, *arguments):

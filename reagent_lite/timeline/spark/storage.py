@@ -1,6 +1,7 @@
 """Finding logs and replacing the output, on any file system that Spark can reach."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,8 +85,9 @@ class Storage:
     @contextmanager
     def atomic_folder(self, target: str) -> Iterator[str]:
         """Yield the URI of an empty folder that takes the place of `target` on success."""
-        if self._is_local(target):
-            with output.atomic_folder(target, is_transitions) as folder:
+        if self._is_local(target) or target.startswith("file:/"):
+            path = re.sub("^file:(//[^/]*)?", "", target)
+            with output.atomic_folder(path, is_transitions) as folder:
                 yield f"file://{folder}"
                 for checksum in folder.glob(".*.crc"):
                     checksum.unlink()
