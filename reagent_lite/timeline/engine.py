@@ -1,10 +1,13 @@
 """What the job asks of an engine: to load the logs, run SQL, and write Parquet."""
 
 import bisect
+import errno
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from reagent_lite.settings import Settings
 from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.ingest.files import LogFile
 from reagent_lite.timeline.ingest.plan import Plan
@@ -12,6 +15,7 @@ from reagent_lite.timeline.ingest.sources import Inputs, Member
 
 ROW_GROUP_ROWS = 65_536
 SET_ASIDE_FILE = "_set_aside.parquet"
+_GB_PER_THREAD = 0.75
 
 Row = tuple[Any, ...]
 
@@ -75,3 +79,19 @@ class Engine(Protocol):
         """Run a SELECT on the scalar columns of those four tables. Its result must be small."""
 
     def write_text(self, name: str, text: str) -> None: ...
+
+
+def thread_count(settings: Settings) -> int:
+    """How many batches this machine works on at once."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, int(settings.memory_gb / _GB_PER_THREAD)))
+
+
+def full_disk_error(error: Exception) -> OSError | None:
+    """The system's error for a full disk, which DuckDB and Spark pass on only as text."""
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if os.strerror(code) in str(error):
+            return OSError(code, os.strerror(code))
+    if "max_temp_directory_size" in str(error):  # DuckDB sets this from the disk's free space
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return None

@@ -115,9 +115,10 @@ def _check_feedback(
             max(_time), {first_problem("CASE WHEN NOT _torn THEN _problem END")}
         FROM feedback""")
     if failed and plan.settings.logs.bad_episodes == "stop":
-        position, *details = failed.split(problems.SEPARATOR, 3)
+        position, check, column, value = failed.split(problems.SEPARATOR, 3)
         where = positions.locate(int(position))
-        raise InputError(f"{where}: {problems.explain(*details, plan.settings.logs)}. {_SET_ASIDE}")
+        cause = problems.explain(check, column, value, plan.settings.logs)
+        raise InputError(f"{where}: {cause}. {_SET_ASIDE}")
     counts = {"rows_read": rows, "torn_line": torn, "unreadable": unreadable}
     return {f"feedback.{name}": count for name, count in counts.items()}, end
 

@@ -3,7 +3,6 @@
 So memory does not grow with the logs, and one episode must fit in it.
 """
 
-import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -20,7 +20,15 @@ from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
 from reagent_lite.timeline import decisions
 from reagent_lite.timeline.dialect import Dialect
-from reagent_lite.timeline.engine import ROW_GROUP_ROWS, SET_ASIDE_FILE, Positions, Row, Transform
+from reagent_lite.timeline.engine import (
+    ROW_GROUP_ROWS,
+    SET_ASIDE_FILE,
+    Positions,
+    Row,
+    Transform,
+    full_disk_error,
+    thread_count,
+)
 from reagent_lite.timeline.episodes import NEXT
 from reagent_lite.timeline.ingest.arrays import named
 from reagent_lite.timeline.ingest.files import LogFile, find_local, is_uri
@@ -28,7 +36,6 @@ from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.ingest.sources import Inputs
 from reagent_lite.timeline.ingest.typed_table import in_parallel, ingest
 from reagent_lite.timeline.local import buckets
-from reagent_lite.timeline.local.database import connect, thread_count
 from reagent_lite.timeline.manifest import is_transitions
 
 
@@ -47,9 +54,32 @@ class LocalEngine:
         with atomic_folder(output, is_transitions) as self._folder:
             self._scratch = self._folder / "_scratch"
             self._scratch.mkdir()
-            with connect(self._settings, self._scratch) as self._db:
+            with self._connect() as self._db:
                 yield
             shutil.rmtree(self._scratch)
+
+    @contextmanager
+    def _connect(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        memory_gb = self._settings.memory_gb
+        config: dict[str, Any] = {
+            "temp_directory": str(self._scratch / "duckdb"),
+            "memory_limit": f"{memory_gb * 400:.0f}MB",  # the rest is for Arrow's tables
+            "threads": self._threads,
+            "autoinstall_known_extensions": False,
+        }
+        try:
+            with duckdb.connect(config=config) as db:
+                db.execute("SET GLOBAL TimeZone = 'UTC'")
+                yield db
+        except duckdb.Error as error:
+            if full := full_disk_error(error):
+                raise full from error  # `atomic_folder` names the output
+            if isinstance(error, duckdb.OutOfMemoryException):
+                raise InputError(
+                    f"The logs do not fit in memory_gb={memory_gb:g}, which must hold the longest "
+                    "episode. Raise it, or check that mdp_id tells episodes apart."
+                ) from error
+            raise
 
     def find(self, pattern: str, skipped: list[str]) -> list[LogFile] | None:
         return find_local(pattern, skipped)
@@ -74,14 +104,11 @@ class LocalEngine:
         self._files["decisions"] = pyarrow.dataset.dataset(paths, narrow, format="ipc")
         if self._plan.has_feedback:
             query = decisions.select_feedback(self._plan, self.sql, "typed")
-            batches = itertools.chain.from_iterable(
-                table.to_batches() for table in in_parallel(typed.feedback(), self._threads)
-            )
             with self._db.cursor() as db:
                 db.register("typed", self._plan.feedback_schema.empty_table())
                 db.execute(f"CREATE TABLE feedback AS {query}")
-                for batch in batches:
-                    db.register("typed", pa.table(batch))
+                for table in in_parallel(typed.feedback(), self._threads):
+                    db.register("typed", table)
                     db.execute(f"INSERT INTO feedback {query}")
         return self._plan, self._positions
 

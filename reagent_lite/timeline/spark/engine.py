@@ -14,7 +14,6 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -35,13 +34,13 @@ from reagent_lite.timeline.engine import (
     Row,
     Transform,
     WrongGuess,
+    full_disk_error,
+    thread_count,
 )
-from reagent_lite.timeline.ingest.files import LogFile
-from reagent_lite.timeline.ingest.plan import Plan
-from reagent_lite.timeline.ingest.sources import Inputs
-from reagent_lite.timeline.ingest.typed_table import TypedTable, in_parallel, ingest
-from reagent_lite.timeline.local.database import connect, raise_if_disk_is_full, thread_count
-from reagent_lite.timeline.spark.convert import NotPlain
+from reagent_lite.timeline.files import LogFile
+from reagent_lite.timeline.ingest import TypedTable, in_parallel, ingest
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.sources import Inputs
 from reagent_lite.timeline.spark.filesystems import Entry
 from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read
 from reagent_lite.timeline.spark.session import open_session
@@ -120,80 +119,59 @@ class SparkEngine:
         return self._spark.sql(f"WITH {', '.join([*tables, *steps])} {sql}")
 
     def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
-        scans = {
-            index: Scan(self._session, source, guessing=self._guessing)
-            for index, source in enumerate(inputs.sources)
-            if all(map(can_read, source.members.values()))
-            and not self._settings.episodes.from_flags
-        }
-        with connect(self._settings, self._on_driver) as db:
-            typed = self._plan(inputs, scans, db)
-            plan = typed.plan
-            sizes = dict(enumerate(typed.sizes))
+        scans = {}
+        for index, source in enumerate(inputs.sources):
+            # Only one reader, going through the files in order, can cut episodes at their flags.
+            if not self._settings.episodes.from_flags and can_read(source):
+                scans[index] = Scan(self._session, source, guessing=self._guessing)
+        typed = self._plan(inputs, scans)
+        for index, source in enumerate(inputs.sources):
+            if index not in scans:
+                _log.info(f"The driver reads {source.first.file.label} and any files like it.")
+        scanned = {number: size for scan in scans.values() for number, size in scan.sizes.items()}
+        sizes = dict(enumerate(typed.sizes)) | scanned
+        plan = typed.plan
+        positions = Positions(inputs.members, list(accumulate(sizes.values(), initial=0)))
+
+        def union(tables: Iterable[pa.Table], *, feedback: bool) -> str:
+            """A view of what the driver typed and what Spark types itself."""
+            frames = self._upload(tables)
+            with_origin = self._settings.logs.bad_episodes == "set_aside" and not feedback
             for scan in scans.values():
-                sizes |= scan.sizes
-            positions = Positions(inputs.members, list(accumulate(sizes.values(), initial=0)))
-            frames: dict[bool, list[DataFrame]] = {False: [], True: []}
-            for index, source in enumerate(inputs.sources):
-                if index not in scans:
-                    _log.info(f"The driver reads {source.first.file.label} and any files like it.")
-                elif any(scans[index].sizes.values()):
-                    located = self._settings.logs.bad_episodes == "set_aside"
-                    rows = scans[index].numbered(
-                        positions, with_origin=located and not source.is_feedback
-                    )
-                    frames[source.is_feedback].append(rows)
-            sampled = [number for scan in scans.values() for number in scan.source.members]
-            tables = _own_rows(typed.decisions(), typed, positions, sampled, self._settings)
-            frames[False] += self._upload(
-                decisions.with_summaries(t, plan, positions) for t in tables
-            )
-            if plan.has_feedback:
-                frames[True] += self._upload(
-                    _own_rows(typed.feedback(), typed, positions, sampled, self._settings)
-                )
+                if scan.source.is_feedback == feedback and any(scan.sizes.values()):
+                    frames.append(scan.numbered(positions, with_origin=with_origin))
+            return self._session.view(reduce(lambda rows, more: rows.unionByName(more), frames))
+
+        tables = _without_samples(typed.decisions(), typed, positions, list(scanned))
+        view = union((decisions.with_summaries(t, plan, positions) for t in tables), feedback=False)
         columns = decisions.decision_columns(plan, self.sql)
-        view = self._session.view(_union(frames[False]))
         self._tables["decisions"] = decisions.select_checked(plan, self.sql, columns, view)
         if plan.has_feedback:
-            view = self._session.view(_union(frames[True]))
+            tables = _without_samples(typed.feedback(), typed, positions, list(scanned))
+            view = union(tables, feedback=True)
             self._tables["feedback"] = decisions.select_feedback(plan, self.sql, view)
         return plan, positions
 
-    def _plan(
-        self, inputs: Inputs, scans: dict[int, Scan], db: duckdb.DuckDBPyConnection
-    ) -> TypedTable:
-        """Ingest the samples of `scans` and all other sources. Only scans that fit the plan stay."""
+    def _plan(self, inputs: Inputs, scans: dict[int, Scan]) -> TypedTable:
+        """Ingest samples of `scans`, and the other sources whole. Scans that do not fit go."""
         while True:
-            sources = [
-                scans[n].sample() if n in scans else each for n, each in enumerate(inputs.sources)
-            ]
-            folder = self._on_driver / secrets.token_hex(4)
-            folder.mkdir()
+            sources = list(inputs.sources)
+            for index, scan in scans.items():
+                sources[index] = scan.sample()
+            sampled, threads = replace(inputs, sources=sources), thread_count(self._settings)
             try:
-                sampled = replace(inputs, sources=sources)
-                typed = ingest(sampled, self._settings, folder, thread_count(self._settings))
+                typed = ingest(sampled, self._settings, self._on_driver, threads)
             except InputError:
                 if not scans:
                     raise
                 scans.clear()  # a sample may lack what the settings name
                 continue
-            unfit = [
-                index for index, scan in scans.items() if not self._fits(scan, typed.plan, index)
-            ]
+            unfit = [n for n, scan in scans.items() if not scan.convert(typed.plan, n, self._store)]
             if not unfit:
                 return typed
             for index in unfit:
                 if not scans[index].widen_sample():
                     del scans[index]
-
-    def _fits(self, scan: Scan, plan: Plan, index: int) -> bool:
-        try:
-            return scan.convert(
-                plan, index, lambda rows: self._session.files("parquet", self._store(rows))
-            )
-        except NotPlain:
-            return False
 
     def _store(self, rows: DataFrame) -> list[str]:
         """Write rows among the scratch files. Gives the URIs."""
@@ -250,26 +228,21 @@ class SparkEngine:
         self._tables[table] = f"SELECT * FROM {view}"
 
 
-def _own_rows(
+def _without_samples(
     jobs: Iterable[Callable[[], pa.Table]],
     typed: TypedTable,
     positions: Positions,
     sampled: list[int],
-    settings: Settings,
 ) -> Iterator[pa.Table]:
     """The typed rows that are not from a sample, with their positions among all rows."""
     shifts = np.subtract(positions.starts, typed.starts)
-    for table in in_parallel(jobs, thread_count(settings)):
+    for table in in_parallel(jobs, thread_count(typed.plan.settings)):
         position = table["_position"].to_numpy()
         files = np.searchsorted(typed.starts, position, side="right") - 1
         index = table.schema.get_field_index("_position")
         table = table.set_column(index, "_position", pa.array(position + shifts[files]))
         if len(table := table.filter(~np.isin(files, sampled))):
             yield table
-
-
-def _union(frames: list[DataFrame]) -> DataFrame:
-    return reduce(lambda rows, more: rows.unionByName(more), frames)
 
 
 def _selected(rows: DataFrame, output: Output) -> DataFrame:
@@ -284,9 +257,7 @@ def _explaining_failed_tasks(output: str) -> Iterator[None]:
     except (InputError, OSError):
         raise
     except Exception as error:
-        try:
-            raise_if_disk_is_full(error)
-        except OSError as full:
+        if full := full_disk_error(error):
             raise InputError(
                 f"Spark cannot write {output} or its own temporary files: {full.strerror}. Free "
                 "some space there and in spark.local.dir, or choose other paths."

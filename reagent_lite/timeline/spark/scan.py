@@ -22,15 +22,15 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 
 from reagent_lite.data.values import MAX_FEATURES
+from reagent_lite.timeline import text
+from reagent_lite.timeline.arrays import is_list
 from reagent_lite.timeline.dialect import case, join_all, null, select
 from reagent_lite.timeline.engine import Positions
-from reagent_lite.timeline.ingest import text
-from reagent_lite.timeline.ingest.arrays import is_list
-from reagent_lite.timeline.ingest.files import MAX_LINE_BYTES, compression, is_hidden, is_uri
-from reagent_lite.timeline.ingest.plan import Plan
-from reagent_lite.timeline.ingest.sources import Member, Source
+from reagent_lite.timeline.files import MAX_LINE_BYTES, compression, is_hidden, is_uri
+from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import record
-from reagent_lite.timeline.spark.convert import Converter
+from reagent_lite.timeline.sources import Member, Source
+from reagent_lite.timeline.spark.convert import Converter, NotPlain
 from reagent_lite.timeline.spark.session import Session
 from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, parse_json, rlike, typed
 
@@ -43,14 +43,22 @@ _SCALAR_TYPES = ("integer", "float32", "float64", "decimal128", "boolean", "date
 _SCALAR_TYPES += ("string", "large_string", "string_view", "binary", "large_binary")
 
 
-def can_read(member: Member) -> bool:
-    """Whether Spark's reader can open the file, and split it into the rows that ours would."""
+def can_read(source: Source) -> bool:
+    """Whether Spark's reader can open the files, and split them into the rows that ours would."""
+    schema = source.first.schema
+    if schema is not None and len(set(schema.names)) < len(schema):
+        return False
+    if schema is not None and not all(map(_has_spark_type, schema.types)):
+        return False
+    return all(map(_can_open, source.members.values()))
+
+
+def _can_open(member: Member) -> bool:
     path = PurePosixPath(member.file.path)
     if member.converted or is_hidden(path.name):
         return False
-    if member.schema is not None:
-        names = member.schema.names
-        return len(set(names)) == len(names) and all(map(_has_spark_type, member.schema.types))
+    if member.format == "parquet":
+        return True
     with member.file.reading() as stream:
         codec_is_named = compression(stream.read(10)) == _CODECS.get(path.suffix)
     has_title = member.header is not None and member.header.lines > 1
@@ -114,17 +122,21 @@ class Scan:
         else:
             pq.write_table(self._table, stream)
             first = replace(first, rows=len(self._table))
-        file = replace(first.file, open=lambda: io.BytesIO(stream.getvalue()))
+        uri = f"sample:/{first.file.path}"  # it keeps the file's name and its partition values
+        file = replace(first.file, path=uri, open=lambda: io.BytesIO(stream.getvalue()))
         return replace(self.source, members={number: replace(first, file=file)})
 
-    def convert(self, plan: Plan, index: int, write: Callable[[DataFrame], DataFrame]) -> bool:
-        """Type the rows, and say whether all are plain. `write` stores rows and reads them back."""
+    def convert(self, plan: Plan, index: int, store: Callable[[DataFrame], list[str]]) -> bool:
+        """Type the rows, and say whether all are plain. `store` writes rows as Parquet."""
         if self._is_text and not plan.is_plain(index):
             return False
         reader = Reader()
         rows, columns = self._open(reader)
-        converter = Converter(plan, plan.layouts[index], reader, columns, self._key_order)
-        values = converter.feedback() if self.source.is_feedback else converter.decisions()
+        try:
+            converter = Converter(plan, plan.layouts[index], reader, columns, self._key_order)
+            values = converter.feedback() if self.source.is_feedback else converter.decisions()
+        except NotPlain:
+            return False
         values["_problem"] = case((any_of(reader.flags), f"'{FLAGGED}'"), otherwise=null("STRING"))
         values["_torn"] = "false"
         if self.source.first.file.service:  # `numbered` keeps this only on a file's last line
@@ -143,10 +155,8 @@ class Scan:
                 return True
             flagged = f"SELECT 1 FROM ({self._typed}) WHERE _problem = '{FLAGGED}' LIMIT 1"
             return not self._collect(flagged)
-        rows_once = write(
-            self._session.spark.sql(select(values | {"_block": "_block"}, self._opened))
-        )
-        self._typed = f"SELECT * FROM {self._session.view(rows_once)}"
+        uris = store(self._session.spark.sql(select(values | {"_block": "_block"}, self._opened)))
+        self._typed = f"SELECT * FROM {self._session.view(self._session.files('parquet', uris))}"
         self._blocks = self._collect(f"""
             SELECT _number, _block, min(_index), count(*), count_if(_problem = '{FLAGGED}')
             FROM ({self._typed}) GROUP BY _number, _block ORDER BY _number, _block""")
@@ -196,14 +206,12 @@ class Scan:
             for number, block, first_id, count, _ in self._blocks:
                 offsets.append((number, block, before[number] - first_id))
                 before[number] += count
-        table = _table(
-            ("_number", "_block", "_offset", "_start", "_end", "_file"),
-            ((n, block, offset, starts[n], starts[n + 1], _label(members[n])) for n, block, offset in offsets),
-        )  # fmt: skip
+        names = ("_number", "_block", "_offset", "_start", "_end", "_file")
+        files = [(n, *rest, starts[n], starts[n + 1], _label(members[n])) for n, *rest in offsets]
         rows = self._session.spark.sql(f"""
             SELECT /*+ BROADCAST(files) */ *,
                 _start + _offset + _index AS _position, _offset + _index + 1 AS _row
-            FROM ({self._typed}) JOIN {table} AS files USING ({keys})""")
+            FROM ({self._typed}) JOIN {_table(names, files)} AS files USING ({keys})""")
         if self.source.first.file.service:
             rows = rows.withColumnRenamed("_torn", "_unparsed")
             rows = rows.selectExpr("*", "_unparsed AND _position = _end - 1 AS _torn")

@@ -185,7 +185,7 @@ class Reader:
         return self.named(f"nullif({name}, '')")
 
     def category(self, value: Value, missing: Collection[str], *, inferred: bool) -> str:
-        """A text feature. If its type was `inferred`, a value that speaks for another is flagged."""
+        """A text feature. If the type was `inferred`, values that suggest another are flagged."""
         name = self.name(value, missing)
         self.flags.append(f"left({name}, 1) IN ('[', '{{')")
         if inferred and value.is_csv:
