@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from reagent_lite.timeline.decisions import metric_columns
 from reagent_lite.timeline.dialect import Dialect, double, join_all
-from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.problems import SEPARATOR
 
 
 def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
@@ -65,6 +66,8 @@ def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | No
     )
     gives_a_value = join_all("OR", [f"{name} IS NOT NULL" for name in values])
     sums = ", ".join(f"{sql.ordered_sum(name)} AS _feedback{name}" for name in amounts)
+    check = f"split_part(_problem, '{SEPARATOR}', 1) || '{SEPARATOR}'"
+    marked_problem = f"{check} || 'feedback ' || substr(_problem, length({check}) + 1)"
     return f"""
         decided AS (
             SELECT decision_id, min(_time) AS _decided, min(_position) AS _first_position
@@ -95,7 +98,7 @@ def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | No
         outcomes AS (
             SELECT decision_id, _first_position, {sums},
                 bool_or(_terminal) AS _feedback_terminal,
-                min(CASE WHEN _used THEN _problem END) AS _feedback_problem,
+                min(CASE WHEN _used THEN {marked_problem} END) AS _feedback_problem,
                 count(CASE WHEN _used THEN 1 END) AS _rows_used,
                 count(CASE WHEN NOT _used AND NOT _late THEN 1 END) AS _rows_superseded,
                 count(CASE WHEN _late THEN 1 END) AS _rows_too_late

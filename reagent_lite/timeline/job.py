@@ -18,6 +18,7 @@ from reagent_lite.timeline.transform import first_problem, make_transform
 
 _MICROS_IN_2001 = 10**15  # no counter of steps gets this far
 _SET_ASIDE = "To leave out such episodes and go on, set logs.bad_episodes=set_aside."
+_BAD_FEEDBACK = "An episode with such feedback is set aside, under the row of its decision."
 
 
 def build_timeline(
@@ -114,11 +115,13 @@ def _check_feedback(
         SELECT count(*), count_if(_torn), count_if(NOT _torn AND decision_id IS NULL),
             max(_time), {first_problem("CASE WHEN NOT _torn THEN _problem END")}
         FROM feedback""")
-    if failed and plan.settings.logs.bad_episodes == "stop":
+    if failed:
         position, check, column, value = failed.split(problems.SEPARATOR, 3)
         where = positions.locate(int(position))
         cause = problems.explain(check, column, value, plan.settings.logs)
-        raise InputError(f"{where}: {cause}. {_SET_ASIDE}")
+        if plan.settings.logs.bad_episodes == "stop":
+            raise InputError(f"{where}: {cause}. {_SET_ASIDE}")
+        plan.warnings.append(f"{where}: {cause}. {_BAD_FEEDBACK}")
     counts = {"rows_read": rows, "torn_line": torn, "unreadable": unreadable}
     return {f"feedback.{name}": count for name, count in counts.items()}, end
 
@@ -144,6 +147,8 @@ def _refusal(
 ) -> InputError:
     """The error for the first row that fails a check."""
     position, check, column, value = tallies["first_problem"].split(problems.SEPARATOR, 3)
+    if column.startswith("feedback "):  # the position is the decision's, which is sound
+        return InputError(f"{plan.warnings[-1]} No episode is left.")
     where = positions.locate(int(position))
     [(episode, step)] = engine.query(
         f"SELECT mdp_id, sequence_number FROM decisions WHERE _position = {int(position)}"

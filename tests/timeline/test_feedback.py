@@ -173,3 +173,11 @@ def test_a_heavy_tail_is_no_outlier_and_does_not_hide_one(build, mistakes):
     table = pa.table({"action": ["a"] * len(rewards), "reward": rewards})
     warnings = build(table, {"one_step": True, "columns.state_features": []})[1].warnings
     assert len(warnings) == bool(mistakes) and all("row 3001:" in text for text in warnings)
+
+
+def test_bad_feedback_that_sets_an_episode_aside_is_named(build, refusal):
+    rows, late = [decision("a", "e", 0), decision("b", "f", 0)], [paid("b", 1), paid("a", "x")]
+    settings = {"logs.bad_episodes": "set_aside"}
+    found, manifest = build(rows, settings, feedback=late)
+    assert column(found, "mdp_id") == ["f"] and "late.jsonl, line 2" in manifest.warnings[0]
+    assert "late.jsonl, line 2: reward is 'x'" in refusal(rows[:1], settings, feedback=late)

@@ -254,13 +254,13 @@ def _explaining_failed_tasks(output: str) -> Iterator[None]:
     """Spark wraps what a task raised in an error of Py4J's, of Spark Connect's or of its own."""
     try:
         yield
-    except (InputError, OSError):
+    except InputError:
         raise
     except Exception as error:
         if full := full_disk_error(error):
             raise InputError(
-                f"Spark cannot write {output} or its own temporary files: {full.strerror}. Free "
-                "some space there and in spark.local.dir, or choose other paths."
+                f"Spark cannot write {output} or its temporary files: {full.strerror}. Free some "
+                "space there, in spark.local.dir and in TMPDIR, or choose other paths."
             ) from error
         if unread := re.search(r"FAILED_READ_FILE\S* .*?reading file (\S+?)\.\s", str(error)):
             raise InputError(

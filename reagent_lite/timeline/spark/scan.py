@@ -1,7 +1,7 @@
 """Spark's own reading of a source: Parquet, or plain UTF-8 CSV or JSON Lines.
 
 The driver plans from a sample of the source, and `Converter` flags the rows that the plan may not
-fit. Rows with keys that the sample lacked are added to it. Any other flag rules Spark's reader out.
+fit. The sample is then widened once. If rows are still flagged, the driver reads the source.
 
 A row's number in its file comes from Parquet's own index. Text has none, so its typed rows are
 written down once, with the ids that one task gave them, and numbered from that copy. The ids would
@@ -79,8 +79,8 @@ class Scan:
         self._session, self.source, first = session, source, source.first
         self._is_text = first.format != "parquet"
         self._guessing = guessing and not self._is_text and not source.is_feedback
-        self._has_all_keys = False
-        self._keys: list[str] = []
+        self._is_widened = False
+        self._reader: Reader | None = None
         self._key_order: dict[str, list[str]] = {}
         self.sizes = {number: member.rows or 0 for number, member in source.members.items()}
         paths = [member.file.path for member in source.members.values()]
@@ -148,7 +148,7 @@ class Scan:
         del values["_position"]
         values |= {name: name for name in ("_number", "_index")}
         self._opened = f"({select(reader.columns, rows, keep=True)})"
-        self._keys = reader.keys
+        self._reader = reader
         if not self._is_text:
             self._typed = select(values, self._opened)
             if self._guessing or not reader.flags:
@@ -166,15 +166,15 @@ class Scan:
         return not any(flagged for *_, flagged in self._blocks)
 
     def widen_sample(self) -> bool:
-        """Add a row for each key of each map. False if that was done, or there are no maps."""
+        """Add some flagged rows, and a row for each key of each map. False if that cannot help."""
         if self._key_order:
             self._key_order = {}
             return True
-        if self._has_all_keys or not self._keys:
+        if self._is_widened or self._reader is None or (self._is_text and not self._reader.keys):
             return False
-        self._has_all_keys = True
-        row = "xxhash64(_line)" if self._is_text else "struct(_number, _index)"
-        lists = SQL.array(self._keys)
+        self._is_widened = True
+        row = "xxhash64(_line)" if self._is_text else "shiftleft(_number, 40) + _index"
+        lists = SQL.array(self._reader.keys or ["array('')"])
         # Most rows have the same keys, so whole lists are compared before any is taken apart.
         examples = f"""
             SELECT min(example) FROM (SELECT {lists} AS lists, min({row}) AS example
@@ -182,7 +182,8 @@ class Scan:
             LATERAL VIEW posexplode(lists) AS map_number, keys
             LATERAL VIEW explode(keys) AS key
             GROUP BY map_number, key LIMIT {3 * MAX_FEATURES + 1}"""
-        chosen = f"FROM {self._opened} WHERE {row} IN ({examples})"
+        flagged = f"SELECT {row} FROM {self._opened} WHERE {any_of(self._reader.flags)} LIMIT 100"
+        chosen = f"FROM {self._opened} WHERE {row} IN (({examples}) UNION ALL ({flagged}))"
         if self._is_text:
             lines = self._collect(f"SELECT DISTINCT make_valid_utf8(_line) {chosen}")
             self._head += "".join(f"\n{line}" for (line,) in lines).encode()
