@@ -137,6 +137,7 @@ def test_plain_and_messy_sources_together_while_the_parallelism_changes(
     both, spark, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("reagent_lite.timeline.spark.scan.SAMPLE_BYTES", 200)
+    monkeypatch.setattr("reagent_lite.timeline.spark.scan._FEW_FILES", 1)
     for day, suffix in enumerate(["jsonl", "csv", "parquet", "jsonl", "parquet"], 1):
         rows = [
             row("u", 0, state_features={"x": n}, reward=day, action_probability=0.5)

@@ -132,6 +132,9 @@ class SparkEngine:
         sizes = dict(enumerate(typed.sizes)) | scanned
         plan = typed.plan
         positions = Positions(inputs.members, list(accumulate(sizes.values(), initial=0)))
+        # Each value takes 8 bytes or more, and about 20 columns come with the features.
+        width = 20 + len(plan.state) + len(plan.metrics) + len(plan.extras)
+        self._session.size_shuffles(8 * width * positions.starts[-1])
 
         def union(tables: Iterable[pa.Table], *, feedback: bool) -> str:
             """A view of what the driver typed and what Spark types itself."""

@@ -11,7 +11,7 @@ differ in a second job if executors had joined or left.
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -25,7 +25,7 @@ from reagent_lite.data.values import MAX_FEATURES
 from reagent_lite.timeline import text
 from reagent_lite.timeline.arrays import is_list
 from reagent_lite.timeline.dialect import case, join_all, null, select
-from reagent_lite.timeline.engine import Positions
+from reagent_lite.timeline.engine import Positions, Row
 from reagent_lite.timeline.files import MAX_LINE_BYTES, compression, is_hidden, is_uri
 from reagent_lite.timeline.plan import Plan
 from reagent_lite.timeline.problems import record
@@ -38,6 +38,7 @@ FLAGGED = "flagged"
 """The `_problem` of a row that the plan may not fit."""
 SAMPLE_ROWS = 1000
 SAMPLE_BYTES = 2**20
+_FEW_FILES = 32  # Spark finds a key by walking the map, so for more files a join is faster
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 _SCALAR_TYPES = ("integer", "float32", "float64", "decimal128", "boolean", "date32", "timestamp")
 _SCALAR_TYPES += ("string", "large_string", "string_view", "binary", "large_binary")
@@ -146,7 +147,8 @@ class Scan:
         if "_served" in values:
             values["_served"] = str(self.source.first.file.service is not None)
         del values["_position"]
-        values |= {name: name for name in ("_number", "_index")}
+        self._columns = list(values)
+        values |= {name: name for name in ("_member", "_index")}
         self._opened = f"({select(reader.columns, rows, keep=True)})"
         self._reader = reader
         if not self._is_text:
@@ -158,11 +160,12 @@ class Scan:
         uris = store(self._session.spark.sql(select(values | {"_block": "_block"}, self._opened)))
         self._typed = f"SELECT * FROM {self._session.view(self._session.files('parquet', uris))}"
         self._blocks = self._collect(f"""
-            SELECT _number, _block, min(_index), count(*), count_if(_problem = '{FLAGGED}')
-            FROM ({self._typed}) GROUP BY _number, _block ORDER BY _number, _block""")
+            SELECT _member, _block, min(_index), count(*), count_if(_problem = '{FLAGGED}')
+            FROM ({self._typed}) GROUP BY _member, _block ORDER BY _member, _block""")
         self.sizes = dict.fromkeys(self.source.members, 0)
-        for number, _, _, count, _ in self._blocks:
-            self.sizes[number] += count
+        numbers = list(self.sizes)
+        for member, _, _, count, _ in self._blocks:
+            self.sizes[numbers[member]] += count
         return not any(flagged for *_, flagged in self._blocks)
 
     def widen_sample(self) -> bool:
@@ -173,7 +176,7 @@ class Scan:
         if self._is_widened or self._reader is None or (self._is_text and not self._reader.keys):
             return False
         self._is_widened = True
-        row = "xxhash64(_line)" if self._is_text else "shiftleft(_number, 40) + _index"
+        row = "xxhash64(_line)" if self._is_text else "shiftleft(BIGINT(_member), 40) + _index"
         lists = SQL.array(self._reader.keys or ["array('')"])
         # Most rows have the same keys, so whole lists are compared before any is taken apart.
         examples = f"""
@@ -199,43 +202,44 @@ class Scan:
 
     def numbered(self, positions: Positions, *, with_origin: bool) -> DataFrame:
         """The typed rows with their `_position`, and on request their `_file` and `_row`."""
-        members, starts = self.source.members, positions.starts
-        keys = "_number"
-        offsets = [(number, 0, 0) for number in members]
+        numbers, starts = list(self.source.members), positions.starts
+        row = "_index"
         if self._is_text:
-            keys, offsets, before = "_number, _block", [], dict.fromkeys(members, 0)
-            for number, block, first_id, count, _ in self._blocks:
-                offsets.append((number, block, before[number] - first_id))
-                before[number] += count
-        names = ("_number", "_block", "_offset", "_start", "_end", "_file")
-        files = [(n, *rest, starts[n], starts[n + 1], _label(members[n])) for n, *rest in offsets]
-        rows = self._session.spark.sql(f"""
-            SELECT /*+ BROADCAST(files) */ *,
-                _start + _offset + _index AS _position, _offset + _index + 1 AS _row
-            FROM ({self._typed}) JOIN {_table(names, files)} AS files USING ({keys})""")
+            offsets: list[list[str]] = [[] for _ in numbers]
+            before = [0] * len(numbers)
+            for member, block, first_id, count, _ in self._blocks:
+                offsets[member].append(f"{block}L, {before[member] - first_id}L")
+                before[member] += count
+            by_block = (f"map({', '.join(pairs)})" for pairs in offsets)
+            row += f" + {_of_member(by_block)}[_block]"
+        columns = {name: name for name in self._columns}
+        columns["_position"] = f"{_of_member(f'{starts[n]}L' for n in numbers)} + {row}"
         if self.source.first.file.service:
-            rows = rows.withColumnRenamed("_torn", "_unparsed")
-            rows = rows.selectExpr("*", "_unparsed AND _position = _end - 1 AS _torn")
-        helpers = ["_number", "_block", "_index", "_offset", "_start", "_end", "_unparsed"]
-        return rows.drop(*helpers) if with_origin else rows.drop(*helpers, "_file", "_row")
+            last = _of_member(f"{self.sizes[number] - 1}L" for number in numbers)
+            columns["_torn"] = f"_torn AND {row} = {last}"
+        if with_origin:
+            labels = (member.file.label for member in self.source.members.values())
+            printable = (label.encode(errors="replace").decode() for label in labels)
+            columns |= {"_file": _of_member(map(SQL.text, printable)), "_row": f"{row} + 1"}
+        return self._session.spark.sql(select(columns, f"({self._typed})"))
 
-    def _collect(self, sql: str) -> list[tuple]:  # type: ignore[type-arg]
+    def _collect(self, sql: str) -> list[Row]:
         return [tuple(row) for row in self._session.spark.sql(sql).collect()]
 
     def _open(self, reader: Reader) -> tuple[str, dict[str, Value]]:
-        """The rows with their file's `_number` and their `_index`, and the source's columns."""
-        first = self.source.first
-        partitions = list(first.file.partitions)
-        numbers = {_plain(member.file.path): n for n, member in self.source.members.items()}
-        files = []
-        for uri in self._rows.inputFiles():
-            number = numbers[_plain(unquote(uri))]
-            values = self.source.members[number].file.partitions.values()
-            files.append((re.sub("^([^:]+):///", r"\1:/", uri), number, *values))
-        names = ("_path", "_number", *(f"p{index}" for index in range(len(partitions))))
-        rows = f"""(
-            SELECT /*+ BROADCAST(files) */ *
-            FROM {self._view} JOIN {_table(names, files)} AS files USING (_path))"""
+        """The rows with their `_member`, and their `_index` in it, and the source's columns."""
+        first, files = self.source.first, [member.file for member in self.source.members.values()]
+        indices = {_plain(file.path): index for index, file in enumerate(files)}
+        pairs = [
+            SQL.text(re.sub("^([^:]+):///", r"\1:/", uri)) + f", {indices[_plain(unquote(uri))]}"
+            for uri in self._rows.inputFiles()
+        ]
+        rows = f"(SELECT *, map({', '.join(pairs)})[_path] AS _member FROM {self._view})"
+        if len(pairs) > _FEW_FILES:
+            paths = f"VALUES ({'), ('.join(pairs)}) AS paths(_path, _member)"
+            rows = (
+                f"(SELECT /*+ BROADCAST(paths) */ * FROM {self._view} JOIN {paths} USING (_path))"
+            )
         if first.schema is not None:
             columns = {
                 field.name: typed(f"r{n}", field.type) for n, field in enumerate(first.schema)
@@ -244,8 +248,10 @@ class Scan:
             rows, columns = _csv_cells(rows, first.header, reader)
         else:
             rows, columns = _json_values(rows, self._head, reader)
-        for index, name in enumerate(partitions):
-            columns.setdefault(name, Value(f"p{index}", "csv"))
+        for name in first.file.partitions:
+            values = (file.partitions[name] for file in files)
+            constants = (null("STRING") if value is None else SQL.text(value) for value in values)
+            columns.setdefault(name, Value(_of_member(constants), "csv"))
         return rows, columns
 
 
@@ -296,22 +302,11 @@ def _csv_cells(lines: str, header: text.Header, reader: Reader) -> tuple[str, di
     return rows, {name: Value(reader.named(cell), "csv") for name, cell in named}
 
 
-def _table(names: Sequence[str], rows: Iterable[Sequence[str | int | None]]) -> str:
-    """A subquery of constants."""
-
-    def constant(value: str | int | None) -> str:
-        if isinstance(value, int):
-            return f"{value}L"
-        return null("STRING") if value is None else SQL.text(value)
-
-    listed = ", ".join(f"({', '.join(map(constant, row))})" for row in rows)
-    return f"(SELECT * FROM VALUES {listed} AS constants({', '.join(names)}))"
+def _of_member(values: Iterable[str]) -> str:
+    """SQL for the value that belongs to the row's file, given one for each."""
+    return f"{SQL.array(values)}[_member]"
 
 
 def _plain(path: str) -> str:
     """One spelling for /a, file:/a and file:///a."""
     return re.sub("^([^:/]+):///", r"\1:/", path).removeprefix("file:")
-
-
-def _label(member: Member) -> str:
-    return member.file.label.encode(errors="replace").decode()

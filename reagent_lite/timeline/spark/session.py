@@ -15,6 +15,8 @@ from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 
 _OLDEST_VERSION = 4  # the first with the VARIANT type
+_DEFAULT_PARTITIONS = "200"
+_PARTITION_BYTES = 64 * 2**20
 _EMPTY_RULES = (
     "org.apache.spark.sql.execution.adaptive.AQEPropagateEmptyRelation,"
     "org.apache.spark.sql.catalyst.optimizer.PropagateEmptyRelation"
@@ -35,6 +37,8 @@ _OPTIONS = {
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.optimizer.enableCsvExpressionOptimization": "false",
     "spark.sql.optimizer.enableJsonExpressionOptimization": "false",
+    "spark.sql.constraintPropagation.enabled": "false",  # slow to plan with many columns
+    "spark.sql.ui.explainMode": "simple",  # so is describing each of them for the web UI
     "spark.sql.optimizer.excludedRules": _EMPTY_RULES,  # they would prune the tallies away
     "spark.sql.adaptive.optimizer.excludedRules": _EMPTY_RULES,
 }
@@ -45,6 +49,21 @@ _turn = threading.Lock()
 class Session:
     def __init__(self, spark: SparkSession, cleanup: ExitStack) -> None:
         self.spark, self._cleanup = spark, cleanup
+
+    def set(self, key: str, value: str) -> None:
+        """Set an option until the job ends."""
+        before = self.spark.conf.get(key, None)
+        self.spark.conf.set(key, value)
+        if before is None:
+            self._cleanup.callback(self.spark.conf.unset, key)
+        else:
+            self._cleanup.callback(self.spark.conf.set, key, before)
+
+    def size_shuffles(self, total_bytes: int) -> None:
+        """Fit the number of partitions to the data, unless the user has chosen one."""
+        key = "spark.sql.shuffle.partitions"
+        if self.spark.conf.get(key) == _DEFAULT_PARTITIONS:
+            self.set(key, str(max(8, total_bytes // _PARTITION_BYTES)))
 
     def view(self, rows: DataFrame) -> str:
         """A name for the rows in SQL, until the job ends. No view of the user's has it."""
@@ -71,14 +90,10 @@ def open_session(settings: Settings) -> Iterator[Session]:
             if theirs is None:
                 cleanup.callback(spark.stop)
         _check_version("Spark", spark.version)
+        session = Session(spark, cleanup)
         for key, value in _OPTIONS.items():
-            before = spark.conf.get(key, None)
-            spark.conf.set(key, value)
-            if before is None:
-                cleanup.callback(spark.conf.unset, key)
-            else:
-                cleanup.callback(spark.conf.set, key, before)
-        yield Session(spark, cleanup)
+            session.set(key, value)
+        yield session
 
 
 def _check_version(name: str, version: str) -> None:
