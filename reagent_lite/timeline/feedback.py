@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from reagent_lite.timeline.decisions import metric_columns
 from reagent_lite.timeline.dialect import Dialect, double, join_all
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.problems import SEPARATOR
 
 

@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from reagent_lite.errors import InputError
-from reagent_lite.timeline.columns import MAX_ACTIONS
 from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
+from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
 from reagent_lite.timeline.manifest import (
     ENDINGS,
     NOT_KEPT,

@@ -37,10 +37,10 @@ from reagent_lite.timeline.engine import (
     full_disk_error,
     thread_count,
 )
-from reagent_lite.timeline.files import LogFile
-from reagent_lite.timeline.ingest import TypedTable, in_parallel, ingest
-from reagent_lite.timeline.plan import Plan
-from reagent_lite.timeline.sources import Inputs
+from reagent_lite.timeline.ingest.files import LogFile
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Inputs
+from reagent_lite.timeline.ingest.typed_table import TypedTable, in_parallel, ingest
 from reagent_lite.timeline.spark.filesystems import Entry
 from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read
 from reagent_lite.timeline.spark.session import open_session

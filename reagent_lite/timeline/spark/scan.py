@@ -22,14 +22,14 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 
 from reagent_lite.data.values import MAX_FEATURES
-from reagent_lite.timeline import text
-from reagent_lite.timeline.arrays import is_list
 from reagent_lite.timeline.dialect import case, join_all, null, select
 from reagent_lite.timeline.engine import Positions, Row
-from reagent_lite.timeline.files import MAX_LINE_BYTES, compression, is_hidden, is_uri
-from reagent_lite.timeline.plan import Plan
+from reagent_lite.timeline.ingest import text
+from reagent_lite.timeline.ingest.arrays import is_list
+from reagent_lite.timeline.ingest.files import MAX_LINE_BYTES, compression, is_hidden, is_uri
+from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.ingest.sources import Member, Source
 from reagent_lite.timeline.problems import record
-from reagent_lite.timeline.sources import Member, Source
 from reagent_lite.timeline.spark.convert import Converter, NotPlain
 from reagent_lite.timeline.spark.session import Session
 from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, parse_json, rlike, typed
