@@ -46,9 +46,6 @@ class Dialect:
     def total(self, items: str) -> str:
         return f"list_sum({items})"
 
-    def explode(self, items: str) -> str:
-        return f"unnest({items})"
-
     def ordered_sum(self, value: str) -> str:
         """An aggregate sum whose rounding does not depend on the order of the rows."""
         return f"list_sum(list_sort(list({value})))"
@@ -98,9 +95,6 @@ class SparkDialect(Dialect):
 
     def total(self, items: str) -> str:
         return f"aggregate({items}, 0D, (so_far, x) -> so_far + x)"
-
-    def explode(self, items: str) -> str:
-        return f"explode({items})"
 
     def ordered_sum(self, value: str) -> str:
         total = self.total(f"sort_array(collect_list({value}))")

@@ -12,6 +12,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
+from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import (
     ENDINGS,
     NOT_KEPT,
@@ -153,7 +154,7 @@ def _distributions(engine: Engine, plan: Plan) -> tuple[list[str], dict[int, int
         # Most rows list the same actions, so whole lists are compared before any is taken apart.
         possible = engine.query(f"""
             SELECT DISTINCT name FROM (
-                SELECT {engine.sql.explode("names")} AS name FROM (
+                SELECT explode(names) AS name FROM (
                     SELECT possible_actions AS names FROM transitions
                     UNION SELECT possible_next_actions FROM transitions WHERE terminal OR truncated
                 )

@@ -4,7 +4,7 @@ So memory does not grow with the logs, and one episode must fit in it.
 """
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -89,9 +89,7 @@ class LocalEngine:
 
     def query(self, sql: str) -> list[Row]:
         with self._db.cursor() as db:
-            for name, files in self._files.items():
-                db.register(name, files)
-            return db.sql(sql).fetchall()
+            return query_files(db, self._files, sql)
 
     def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
         typed = ingest(inputs, self._settings, self._scratch, self._threads)
@@ -146,9 +144,9 @@ class LocalEngine:
                     writer = writer or stack.enter_context(pq.ParquetWriter(file, schema))
                     writer.write_table(set_aside)
         if paths:
-            self._files["transitions"] = _scalar_columns(paths)
+            self._files["transitions"] = summary_columns(paths)
         if writer:
-            self._files["set_aside"] = _scalar_columns([self._folder / SET_ASIDE_FILE])
+            self._files["set_aside"] = summary_columns([self._folder / SET_ASIDE_FILE])
         return buckets.merge(transform.tallies, tallies), [path.name for path in paths]
 
     def _route_feedback(self, ranges: Sequence[range]) -> None:
@@ -203,8 +201,17 @@ def _unnamed(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     return named(column, [f"f{index}" for index in range(arrow.num_fields)])
 
 
-def _scalar_columns(paths: Sequence[Path]) -> pyarrow.dataset.Dataset:
-    """Written files without what is slow to bind: the states, and the user's own columns."""
+def query_files(
+    db: duckdb.DuckDBPyConnection, tables: Mapping[str, pyarrow.dataset.Dataset], sql: str
+) -> list[Row]:
+    db.execute("CREATE TEMP MACRO explode(items) AS unnest(items)")  # Spark's name for it
+    for name, files in tables.items():
+        db.register(name, files)
+    return db.sql(sql).fetchall()
+
+
+def summary_columns(paths: Sequence[Path]) -> pyarrow.dataset.Dataset:
+    """Written files with only the columns that are queried. Thousands are slow to bind."""
     wanted = {"mdp_id", "sequence_number_ordinal", "decision_id", "reward", "terminal", "truncated"}
     wanted |= {"action", "possible_actions", "possible_next_actions", "reason", "column"}
     fields = [field for field in pq.read_schema(paths[0]) if field.name in wanted]

@@ -158,7 +158,8 @@ class Converter:
     def _by_order(self, value: Value, keys: Sequence[str]) -> dict[str, Value]:
         """A map's values by their index, which is much faster than by their key."""
         expected = SQL.array(map(SQL.text, keys))
-        self._reader.flags.append(f"CAST(map_keys({value.sql}) AS ARRAY<STRING>) <> {expected}")
+        differs = f"CAST(map_keys({value.sql}) AS ARRAY<STRING>) <> {expected}"
+        self._reader.flags.append(self._reader.named(differs))  # so no later step holds the map
         items = self._reader.named(f"map_values({value.sql})")
         return {key: map_value(f"get({items}, {n})", value.type) for n, key in enumerate(keys)}
 

@@ -12,8 +12,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,12 +43,15 @@ from reagent_lite.timeline.ingest.files import LogFile
 from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.ingest.sources import Inputs
 from reagent_lite.timeline.ingest.typed_table import TypedTable, in_parallel, ingest
+from reagent_lite.timeline.local.engine import query_files, summary_columns
 from reagent_lite.timeline.spark.filesystems import Entry
 from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read
 from reagent_lite.timeline.spark.session import open_session
 from reagent_lite.timeline.spark.storage import Storage
 
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`))*")
+# The driver reads a few columns of so many rows in less time than Spark needs for another job.
+_DRIVER_ROWS = 10_000_000
 # Dictionaries and statistics of measured numbers cost much time and save little.
 _PARQUET_OPTIONS = {
     "parquet.block.row.count.limit": str(ROW_GROUP_ROWS),
@@ -71,8 +76,10 @@ class SparkEngine:
         self._settings = settings
         self._guessing = True
         self._tables: dict[str, str] = {}
-        """The SELECT of each table that SQL may name."""
-        self._set_aside: str | None = None
+        """The SELECT of `decisions` and of `feedback`."""
+        self._written: dict[str, list[str]] = {}
+        """The URIs of `transitions` and of `set_aside`."""
+        self._small_output: list[Path] = []
 
     @contextmanager
     def writing(self, output: str) -> Iterator[None]:
@@ -84,8 +91,8 @@ class SparkEngine:
             self._on_driver = stack.enter_context(scratch_folder())
             with _explaining_failed_tasks(output):
                 yield
-            if self._set_aside:  # Spark would not have read it back under its final name
-                stored = Entry(self._set_aside, is_file=True)
+            for uri in self._written.get("set_aside", []):
+                stored = Entry(uri, is_file=True)  # Spark would not read it under its final name
                 self._storage.files.rename(stored, f"{self._folder}/{SET_ASIDE_FILE}")
             self._storage.files.delete(self._scratch)
 
@@ -111,11 +118,20 @@ class SparkEngine:
         self._storage.files.upload(self._on_driver / name, f"{self._folder}/{name}")
 
     def query(self, sql: str) -> list[Row]:
+        if self._small_output and self._mentioned(sql) == ["transitions"]:
+            with duckdb.connect(config={"temp_directory": str(self._on_driver)}) as db:
+                return query_files(db, {"transitions": summary_columns(self._small_output)}, sql)
         return [tuple(row) for row in self._select(sql).collect()]
 
+    def _mentioned(self, sql: str) -> list[str]:
+        words = set(re.findall(r"\w+", sql))
+        return [name for name in [*self._tables, *self._written] if name in words]
+
     def _select(self, sql: str, *steps: str) -> DataFrame:
-        mentioned = set(re.findall(r"\w+", " ".join([sql, *steps])))
-        tables = [f"{name} AS ({rows})" for name, rows in self._tables.items() if name in mentioned]
+        tables = []
+        for name in self._mentioned(" ".join([sql, *steps])):
+            rows = self._tables.get(name) or self._session.select_parquet(self._written[name])
+            tables.append(f"{name} AS ({rows})")
         return self._spark.sql(f"WITH {', '.join([*tables, *steps])} {sql}")
 
     def load(self, inputs: Inputs) -> tuple[Plan, Positions]:
@@ -216,19 +232,15 @@ class SparkEngine:
             is_empty = not pq.read_metadata(stream).num_rows
         if is_empty:  # Spark's first task writes a file even if it has no rows
             self._storage.files.delete(parts.pop(0))
-        if parts:
-            self._name("transitions", parts)
+        self._written["transitions"] = parts
+        if self._folder.startswith("file://") and tallies["transitions"] <= _DRIVER_ROWS:
+            self._small_output = [Path(part.removeprefix("file:")) for part in parts]
         if transform.set_aside and tallies["bad"]:
             rows = _selected(result, transform.set_aside).repartition(1)
-            [self._set_aside] = self._store(
+            self._written["set_aside"] = self._store(
                 rows.sortWithinPartitions("mdp_id", "sequence_number", "row")
             )
-            self._name("set_aside", [self._set_aside])
         return tallies, [part.rpartition("/")[2] for part in parts]
-
-    def _name(self, table: str, uris: list[str]) -> None:
-        view = self._session.view(self._session.files("parquet", uris))
-        self._tables[table] = f"SELECT * FROM {view}"
 
 
 def _without_samples(

@@ -158,7 +158,7 @@ class Scan:
             flagged = f"SELECT 1 FROM ({self._typed}) WHERE _problem = '{FLAGGED}' LIMIT 1"
             return not self._collect(flagged)
         uris = store(self._session.spark.sql(select(values | {"_block": "_block"}, self._opened)))
-        self._typed = f"SELECT * FROM {self._session.view(self._session.files('parquet', uris))}"
+        self._typed = self._session.select_parquet(uris)
         self._blocks = self._collect(f"""
             SELECT _member, _block, min(_index), count(*), count_if(_problem = '{FLAGGED}')
             FROM ({self._typed}) GROUP BY _member, _block ORDER BY _member, _block""")
@@ -221,7 +221,9 @@ class Scan:
             labels = (member.file.label for member in self.source.members.values())
             printable = (label.encode(errors="replace").decode() for label in labels)
             columns |= {"_file": _of_member(map(SQL.text, printable)), "_row": f"{row} + 1"}
-        return self._session.spark.sql(select(columns, f"({self._typed})"))
+        # This merges no partitions, but ends the method that Spark compiles. With the checks in it
+        # too it would be too long, and Spark would instead copy each row at every step.
+        return self._session.spark.sql(select(columns, f"({self._typed})")).coalesce(100_000)
 
     def _collect(self, sql: str) -> list[Row]:
         return [tuple(row) for row in self._session.spark.sql(sql).collect()]

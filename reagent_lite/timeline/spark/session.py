@@ -72,6 +72,9 @@ class Session:
         self._cleanup.callback(self.spark.catalog.dropTempView, name)
         return name
 
+    def select_parquet(self, uris: list[str]) -> str:
+        return f"SELECT * FROM {self.view(self.files('parquet', uris))}"
+
     def files(self, format_name: str, uris: list[str]) -> DataFrame:
         # The paths are files and not patterns, and their partition values are already known.
         options = {"__globPaths__": "false", "recursiveFileLookup": "true"}
