@@ -47,7 +47,7 @@ def groups_by_decision_id(plan: Plan) -> bool:
     return plan.settings.one_step and plan.has("decision_id") and not plan.late_rewards
 
 
-def summarized(plan: Plan) -> dict[str, Mapping[str, FeatureType]]:
+def summarized(plan: Plan) -> dict[str, dict[str, FeatureType]]:
     """The structs for which an engine adds `_has_NAME`, `_NAME_sum` and `_NAME_words`."""
     structs = {"state_features": plan.state}
     if plan.has("next_state_features"):

@@ -248,7 +248,7 @@ def _leaves(reader: Reader, value: Value, names: Collection[str], prefix: str) -
     else:
         reader.absent(value)
         return {}
-    leaves = {}
+    leaves: dict[str, Value] = {}
     for key, inner in inside.items():
         if inner.is_a("nested"):
             leaves |= _leaves(reader, inner, names, f"{prefix}{key}.")

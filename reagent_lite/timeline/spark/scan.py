@@ -40,8 +40,10 @@ SAMPLE_ROWS = 1000
 SAMPLE_BYTES = 2**20
 _FEW_FILES = 32  # Spark finds a key by walking the map, so for more files a join is faster
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
-_SCALAR_TYPES = ("integer", "float32", "float64", "decimal128", "boolean", "date32", "timestamp")
-_SCALAR_TYPES += ("string", "large_string", "string_view", "binary", "large_binary")
+_SCALAR_TYPES = (
+    *("integer", "float32", "float64", "decimal128", "boolean", "date32", "timestamp"),
+    *("string", "large_string", "string_view", "binary", "large_binary"),
+)
 
 
 def can_read(source: Source) -> bool:
