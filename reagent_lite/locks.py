@@ -9,32 +9,36 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def lock_file(path: Path, *, wait: bool = False) -> Iterator[None]:
-    """Hold an exclusive lock. If another holds it, wait, or else raise `BlockingIOError`."""
+def lock_file(path: Path, *, wait: bool = False) -> Iterator[bool]:
+    """Hold an exclusive lock. If another holds it, wait, or else raise `BlockingIOError`.
+
+    Yields False where the system has no locks, and so nothing is known of other holders.
+    """
     while True:
         # NFS grants an exclusive lock only on a file that is open for writing.
         with path.open("ab") as file:
-            _lock(file.fileno(), path, wait)
+            is_locked = _lock(file.fileno(), path, wait)
             # The last holder may have removed the file after it was opened here.
             if not _is_at(file.fileno(), path):
                 continue
             try:
-                yield
+                yield is_locked
             finally:
                 with suppress(OSError):
                     path.unlink()
             return
 
 
-def _lock(descriptor: int, path: Path, wait: bool) -> None:
+def _lock(descriptor: int, path: Path, wait: bool) -> bool:
     if sys.platform == "win32":
-        return
+        return False
     import fcntl
 
     try:
@@ -42,7 +46,14 @@ def _lock(descriptor: int, path: Path, wait: bool) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
-        _log.warning("%s cannot be locked, so run one command at a time there.", path.parent)
+        _warn_once(path.parent)
+        return False
+    return True
+
+
+@cache
+def _warn_once(folder: Path) -> None:
+    _log.warning("%s cannot be locked, so run one command at a time there.", folder)
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -82,7 +82,10 @@ def claim(path: PathLike) -> Iterator[None]:
 
 def contents(folder: Path) -> set[str]:
     """The names in a folder, without the hidden files of a command that is or was at work."""
-    return {entry.name for entry in folder.iterdir() if not _WORKING_FILE.fullmatch(entry.name)}
+    names = {entry.name for entry in folder.iterdir() if not _WORKING_FILE.fullmatch(entry.name)}
+    if os.path.ismount(folder.resolve()):
+        names.discard("lost+found")  # a new ext4 volume has it
+    return names
 
 
 def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
@@ -134,8 +137,9 @@ def scratch_folder() -> Iterator[Path]:
     root = Path(tempfile.gettempdir())
     for lock in root.glob(f".{_SCRATCH_PREFIX}*.lock"):
         # It may be in use, or be another user's.
-        with suppress(OSError), lock_file(lock):
-            _remove(root / lock.stem.removeprefix("."))
+        with suppress(OSError), lock_file(lock) as is_abandoned:
+            if is_abandoned:
+                _remove(root / lock.stem.removeprefix("."))
     folder = root / f"{_SCRATCH_PREFIX}{secrets.token_hex(8)}"
     with (
         reporting_full_disk(folder, "set TMPDIR to a folder on a larger disk"),

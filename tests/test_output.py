@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import os
 import subprocess
@@ -94,6 +95,17 @@ def test_a_mount_point_is_filled(mount, tmp_path):
     assert names(tmp_path) == ["out"]
 
 
+def test_a_new_volume_counts_as_empty_and_keeps_its_lost_and_found(tmp_path):
+    script = """
+ours = lambda folder: contents(folder) == {"mark", "a"}
+os.mkdir(sys.argv[1] + "/lost+found")
+for name in "ab":
+    write(sys.argv[1], name)
+print(sorted(os.listdir(sys.argv[1])))
+"""
+    assert mounted("-t tmpfs tmpfs", script, tmp_path).stdout == "['b', 'lost+found', 'mark']\n"
+
+
 def test_a_full_disk_is_named_and_the_old_file_is_kept(tmp_path):
     script = """
 file = Path(sys.argv[1], "weights")
@@ -131,8 +143,8 @@ def test_a_lock_is_taken_on_a_file_that_is_open_for_writing(tmp_path, monkeypatc
     assert {mode & os.O_ACCMODE for mode in modes} == {os.O_WRONLY}
 
 
-@pytest.mark.parametrize("place", ["beside", "inside"])
-def test_a_kill_at_any_rename_leaves_the_old_output_or_the_new(place, tmp_path):
+@pytest.mark.parametrize("staging", ["beside", "inside"])
+def test_a_kill_at_any_rename_leaves_the_old_output_or_the_new(staging, tmp_path):
     script = """
 import reagent_lite.output
 reagent_lite.output._exchange = lambda *_: False  # as on NFS
@@ -148,7 +160,7 @@ write(sys.argv[1], "second")
     out, found = tmp_path / "out", []
     for renames in range(10):
         write(out, "first")
-        done = python(script, out, str(renames), cwd=out if place == "inside" else tmp_path)
+        done = python(script, out, str(renames), cwd=out if staging == "inside" else tmp_path)
         with output.claim(out):
             pass
         assert names(tmp_path) == ["out"]
@@ -172,6 +184,18 @@ def test_scratch_of_a_killed_process_is_removed_and_that_of_a_live_one_is_not(
         with output.scratch_folder() as fresh:
             assert set(tmp_path.glob("reagent-lite-*")) == {live, fresh}
     assert names(tmp_path) == []
+
+
+def test_without_locks_no_scratch_is_taken_for_abandoned(tmp_path, monkeypatch, caplog):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "as on Lustre without its flock option")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with output.scratch_folder() as live, output.scratch_folder():
+        assert live.is_dir()
+    assert names(tmp_path) == []
+    assert caplog.text.count("cannot be locked") == 1
 
 
 def test_leftovers_within_a_folder_are_removed(tmp_path):
