@@ -4,6 +4,7 @@ python -m benchmarks.cpe_held_out [hidden] [clean] [narrow]
 """
 
 import argparse
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -46,10 +47,18 @@ def summary(results: Sequence[Result]) -> list[object]:
     ]
 
 
-def table(families: Sequence[str], seeds: range, rows: int) -> Iterator[list[object]]:
+def table(families: Sequence[str], options: argparse.Namespace) -> Iterator[list[object]]:
+    def result(name: str, seed: int) -> Result:
+        problem = trial(name, seed, options.rows)
+        if options.no_refit:
+            problem.settings["cpe"] = {"max_history_steps": 0}
+        return run(problem)
+
     everything = []
     for name in families:
-        results = [run(trial(name, seed, rows)) for seed in seeds]
+        # Continuous features need trees in place of a table, which take twenty times as long.
+        trials = math.ceil(options.trials / 4) if "continuous" in name else options.trials
+        results = [result(name, options.seed + number) for number in range(trials)]
         everything += results
         yield [name, *summary(results)]
     yield ["all", *summary(everything)]
@@ -61,10 +70,14 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=60, help="of each family")
     parser.add_argument("--rows", type=int, default=100_000, help="of each trial's logs")
     parser.add_argument("--seed", type=int, default=0, help="that of the first trial")
-    options = parser.parse_args()
-    seeds, began = range(options.seed, options.seed + options.trials), time.process_time()
+    parser.add_argument(
+        "--no-refit",
+        action="store_true",
+        help="hold if the Markov check fails, and skip the slow refit with history",
+    )
+    options, began = parser.parse_args(), time.process_time()
     for part in options.parts:
-        show([part, *HEADING], table(list(PARTS[part]), seeds, options.rows))
+        show([part, *HEADING], table(list(PARTS[part]), options))
     print(f"\n{time.process_time() - began:.0f} CPU seconds")
 
 

@@ -106,6 +106,28 @@ class Burnout(World):
         return cost
 
 
+class Overflow(World):
+    """A stock that is harmless up to a level, and costs in proportion above it."""
+
+    def __init__(self, rng, strength):
+        super().__init__(rng, strength)
+        self.kept, self.level = rng.uniform(0.5, 0.85), rng.uniform(0.55, 0.8)
+
+    def hidden_cost(self, rng):
+        cost = self.harm * (self.hidden - self.level).clip(0) / (1 - self.level)
+        self.hidden = self.kept * self.hidden + (1 - self.kept) * self.pressed[-1]
+        return cost
+
+
+class Complaint(World):
+    """A customer who is pressed hard on four of any five steps earns less from then on."""
+
+    def hidden_cost(self, rng):
+        cost = self.harm * self.hidden
+        self.hidden = np.maximum(self.hidden, sum(each == 1 for each in self.pressed[-5:]) >= 4)
+        return cost
+
+
 class Churn(World):
     """The stock costs nothing, but makes customers leave."""
 
@@ -268,7 +290,7 @@ Family = Callable[[np.random.Generator, float], World]
 HIDDEN: dict[str, Family] = {
     "stock, fades fast": partial(Stock, kept=(0.4, 0.8)),
     "stock, fades slowly": partial(Stock, kept=(0.9, 0.98)),
-    "stock, harms past a threshold": Burnout,
+    "stock, harms after a streak": Burnout,
     "stock, drives churn": Churn,
     "stock, continuous features": partial(ContinuousStock, kept=(0.6, 0.95)),
     "lasting type": LastingType,
@@ -277,6 +299,8 @@ HIDDEN: dict[str, Family] = {
     "cost after 1 to 4 steps": partial(Delay, delays=(1, 4)),
     "cost after 7 to 20 steps": partial(Delay, delays=(7, 20)),
     "cost on the last step": FinalBill,
+    "stock, harms above a level": Overflow,
+    "lasting type, changed by a burst": Complaint,
 }
 CLEAN: dict[str, Family] = {
     "six states": World,
