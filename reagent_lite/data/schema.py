@@ -42,6 +42,17 @@ class Feature(BaseModel):
             return "text"
         return None if self.low is None and self.high is None else "number"
 
+    @property
+    def unseen_code(self) -> int:
+        """The graph's input for a category that training did not see."""
+        return len(self.categories or ())
+
+    def code(self, category: str) -> int:
+        """The graph's input for a category, for callers that run the ONNX graph themselves."""
+        if self.categories and category in self.categories:
+            return self.categories.index(category)
+        return self.unseen_code
+
 
 class Schema(BaseModel):
     """The features of a state and the form of an action, in the order of the graph's columns."""

@@ -125,7 +125,7 @@ class FeatureEncoder:
         text = to_text(value).strip()
         if text in self._missing_words:
             return math.nan, None
-        return len(self.vocabulary.names), text
+        return self.feature.unseen_code, text
 
     def _read_number(self, text: str) -> bool | float | None:
         if self._is_boolean and text.strip().lower() in _BOOLEAN_LETTERS:

@@ -244,7 +244,7 @@ class FeatureMapEncoder:
                 anomalies.append(self._unknown)
             elif not _in_range(number, feature):
                 anomalies.append(("out_of_range", self._field, feature.name))
-        elif number == len(feature.categories):
+        elif number == feature.unseen_code:
             # Where no category is a numeric code, a number is more likely a caller's mistake.
             if not isinstance(value, str) and encoder.vocabulary.has_only_words:
                 problem = f"is a category and must be text, not {describe(raw)}."

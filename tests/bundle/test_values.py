@@ -148,3 +148,9 @@ def test_the_text_format_is_stored_only_when_set_and_is_not_in_the_version():
     assert [encoder.encode(word)[1] for word in ("?", "NULL", "")] == [None, "NULL", None]
     versions = {model_version(b"", one, Exploration(epsilon=0), None) for one in (plain, stated)}
     assert len(versions) == 1
+
+
+def test_a_manifests_feature_gives_the_graphs_input_for_a_category():
+    feature = Feature(name="plan", categories=["pro", "free"])
+    assert [feature.code(name) for name in ("pro", "free", "other")] == [0, 1, 2]
+    assert feature.unseen_code == 2
