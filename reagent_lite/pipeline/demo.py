@@ -37,7 +37,8 @@ def demo(output: PathLike = "runs/demo") -> Report:
     """
     folder = Path(output)
     with claim(folder), scratch_folder() as scratch:
-        check_output(folder, overwrite=(folder / DEMO_LOGS).is_file())  # only an earlier demo
+        is_earlier_demo = (folder / DEMO_LOGS).is_file()
+        check_output(folder, overwrite=is_earlier_demo, advice="or remove it")
         logs = scratch / DEMO_LOGS
         collect("reagent_lite/Notification-v0", _ROWS, logs)
         report = train_offline(logs, folder, overwrite=True)

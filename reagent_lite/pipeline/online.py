@@ -49,7 +49,7 @@ def train_online(
     """
     settings = load_settings(settings)
     with run_folder(output) as folder, scratch_folder() as scratch:
-        check_output(folder, overwrite)
+        check_output(folder, overwrite, "or replace it (--overwrite)")
         earlier = None if init is None else open_for_training(init, encoder)
         if earlier:
             settings = layered({"gamma": earlier.plan.settings.gamma}, settings)
@@ -73,7 +73,6 @@ def train_online(
         collect(env, options.report_steps, logs, policy=folder, seed=seed + 2)
         report = evaluate(
             logs,
-            scratch / "report",
             policy=folder,
             baseline=_baseline(run, earlier),
             settings=settings.model_dump(include=_REPORT_SETTINGS),

@@ -85,7 +85,7 @@ def train_offline(
             run = open_for_training(folder, encoder)
             settings = resumed_settings(run.plan.stated, settings, folder)
         else:
-            check_output(folder, overwrite)
+            check_output(folder, overwrite, "continue it (--resume), or replace it (--overwrite)")
             earlier = None if init is None else open_for_training(init, encoder)
 
         transitions = stack.enter_context(open_transitions(data, settings))
@@ -122,15 +122,15 @@ def run_folder(output: PathLike | None) -> Iterator[Path]:
         yield Path(output)
 
 
-def check_output(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder that holds other files, or a run unless it may be overwritten."""
+def check_output(folder: Path, overwrite: bool, advice: str) -> None:
+    """Refuse a folder that holds other files, or a run unless it may be overwritten.
+
+    `advice` is what the calling command can do with an existing run.
+    """
     check_replaceable(folder, is_run)
     if is_run(folder):
         if not overwrite:
-            raise InputError(
-                f"{folder} already holds a run. Choose another folder, continue it (--resume), "
-                "or replace it (--overwrite)."
-            )
+            raise InputError(f"{folder} already holds a run. Choose another folder, {advice}.")
         check_replaceable(folder, lambda _: contents(folder) <= _OURS)
 
 

@@ -5,7 +5,6 @@ its DataFrame, gets the report, and may be a notebook. That also spares a superv
 16-update run on two ranks took 17.5 CPU-seconds this way, and 21.7 through `torch.distributed.run`.
 """
 
-import logging
 import os
 import pkgutil
 import subprocess
@@ -17,14 +16,13 @@ from pathlib import Path
 
 import torch
 
-from reagent_lite.console import is_shown, show_progress
+from reagent_lite.console import is_shown, messages, show_progress
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.output import scratch_folder
 from reagent_lite.training.distributed import ProcessGroup, pick_device, process_group
 from reagent_lite.training.encoder import EncoderFactory, import_path
 from reagent_lite.training.offline import train_worker_rank
 
-_log = logging.getLogger(__name__)
 _GRACE_SECONDS = 20
 
 
@@ -78,7 +76,8 @@ def _start(arguments: list[str], threads: int) -> "subprocess.Popen[bytes]":
 def _watch(child: "subprocess.Popen[bytes]", rank: int, finished: threading.Event) -> None:
     """Gloo notices a dead peer and raises. NCCL would wait, so then the process is ended here."""
     if child.wait() != 0 and not finished.wait(_GRACE_SECONDS):
-        _log.error("Rank %d died. `--resume` continues from the last checkpoint.", rank)
+        # Printed even by a silent library, since it stands in for an exception's traceback.
+        messages.print(f"error: Rank {rank} died. `--resume` continues from the last checkpoint.")
         os._exit(1)
 
 

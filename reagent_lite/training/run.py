@@ -206,9 +206,11 @@ class Run:
         found = progress.chosen if name is None else known.get(name)
         if found is None:
             wanted = "chosen checkpoint" if name is None else f"checkpoint {name!r}"
-            mend = " Finish it with `train --resume`." if progress.chosen is None else ""
+            advice = ""
+            if progress.chosen is None:
+                advice = " It is unfinished. If it trains on logs, `train --resume` finishes it."
             names = ", ".join(known) or "none"
-            raise InputError(f"The run {self.folder} has no {wanted}. It has: {names}.{mend}")
+            raise InputError(f"The run {self.folder} has no {wanted}. It has: {names}.{advice}")
         return found
 
     def checkpoints_by_preference(self) -> list[Checkpoint]:

@@ -194,13 +194,14 @@ class Search:
 
 
 def _open_study(journal: Path) -> optuna.Study:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     # After a kill or a full disk, Optuna's lock and half a line may remain. It would wait for the
     # first, and append to the second.
     Path(f"{journal}.lock").unlink(missing_ok=True)
     if journal.exists():
         with journal.open("r+b") as file:
             file.truncate(file.read().rfind(b"\n") + 1)
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces each study on stderr
     try:
         return optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(journal))),
@@ -210,6 +211,8 @@ def _open_study(journal: Path) -> optuna.Study:
         )
     except (ValueError, KeyError) as error:
         raise InputError(f"{journal} is damaged. Give a new folder.") from error
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 def _copy_files(source: Path, destination: Path) -> None:

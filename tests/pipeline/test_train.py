@@ -101,6 +101,10 @@ def test_resuming_on_other_data_settings_or_devices_is_refused_by_name(logs, run
 def test_neither_a_run_nor_a_strangers_folder_is_replaced_unasked(logs, run, tmp_path):
     with pytest.raises(rl.InputError, match="--overwrite"):
         rl.train_offline(logs, run)
+    with pytest.raises(rl.InputError, match=r"another folder, or replace it \(--overwrite\)"):
+        rl.train_online("CartPole-v1", run)  # which cannot resume
+    with pytest.raises(rl.InputError, match="another folder, or remove it"):
+        rl.demo(run)  # which has neither flag
     (tmp_path / "thesis.txt").write_text("mine")
     with pytest.raises(rl.InputError, match="did not write"):
         rl.train_offline(logs, tmp_path, overwrite=True)

@@ -1,6 +1,8 @@
 import csv
 import errno
+import logging
 
+import optuna
 import pytest
 
 import reagent_lite as rl
@@ -16,17 +18,20 @@ LOGS = MDP.logs(BEHAVIOR, rows=5000)
 def test_an_interrupted_search_continues_and_the_test_episodes_judge_only_the_winner(
     tmp_path, monkeypatch
 ):
+    printed_by_optuna = []
+    for handler in logging.getLogger("optuna").handlers:
+        monkeypatch.setattr(handler, "emit", printed_by_optuna.append)
     space = {"gamma": {"low": 0.8, "high": 0.95}, "training.learning_rate": [1e30, 0.01, 0.02]}
     settings = QUICK | {"training.n_step": 1, "training.steps": 120, "tune.space": space}
     score, calls = tuning.score_checkpoints, []
 
-    def break_off(*arguments):
+    def interrupt(*arguments):
         calls.append(arguments)
         if len(calls) == 3:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(tuning, "score_checkpoints", break_off)
+    monkeypatch.setattr(tuning, "score_checkpoints", interrupt)
     with pytest.raises(KeyboardInterrupt):
         rl.tune(LOGS, tmp_path, 6, settings=settings)
     assert not (tmp_path / "report.json").exists()
@@ -41,6 +46,8 @@ def test_an_interrupted_search_continues_and_the_test_episodes_judge_only_the_wi
     outcomes = [trial["outcome"].partition(":")[0] for trial in trials]
     assert (len(trials), outcomes.count("broken off"), outcomes.count("winner")) == (7, 1, 1)
     assert "failed" in outcomes
+    assert printed_by_optuna == []
+    assert optuna.logging.get_verbosity() == optuna.logging.INFO  # the user's studies still report
     assert rl.load_settings(tmp_path / "config.yaml").gamma == float(
         trials[outcomes.index("winner")]["gamma"]
     )
