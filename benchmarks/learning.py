@@ -32,16 +32,16 @@ class Problem:
     logs: Any
     truth: Callable[[Path], float]
     """Of a bundle: as served where it is exact, and greedy where it is rolled out."""
-    logger: float | None = None
-    """The logging policy's value, where the logs' own mean return is not used."""
+    behavior: float | None = None
+    """The behavior policy's value, where the logs' own mean return is not used."""
     optimum: float | None = None
 
 
-def finite(mdp: FiniteMdp, logger: Floats, seed: int, *, parametric: bool = False) -> Problem:
+def finite(mdp: FiniteMdp, behavior: Floats, seed: int, *, parametric: bool = False) -> Problem:
     return Problem(
-        mdp.logs(logger, rows=ROWS, seed=seed, parametric=parametric),
+        mdp.logs(behavior, rows=ROWS, seed=seed, parametric=parametric),
         lambda bundle: mdp.value(mdp.policy_of(bundle), GAMMA),
-        mdp.value(logger, GAMMA),
+        mdp.value(behavior, GAMMA),
         mdp.optimum(GAMMA),
     )
 
@@ -83,12 +83,12 @@ def notifications(seed: int, work: Path) -> Problem:
 
 
 def narrow_cartpole(seed: int, work: Path) -> Problem:
-    """The logger is a policy learned from random steps, with an epsilon of 0.05."""
+    """The behavior policy is learned from random steps, with an epsilon of 0.05."""
     random = simulated("CartPole-v1", 0, 50 + seed, work, rows=30_000).logs
     quick = {"training": {"n_step": 4, "steps": 2000, "candidates": 1}, "policy.epsilon": 0.05}
     rl.train_offline(random, work / "expert", settings=quick)
     problem = simulated("CartPole-v1", 100, seed, work, policy=work / "expert")
-    problem.logger = rl.rollout(work / "expert", "CartPole-v1", 100, seed=1000).mean_return
+    problem.behavior = rl.rollout(work / "expert", "CartPole-v1", 100, seed=1000).mean_return
     return problem
 
 
@@ -121,11 +121,11 @@ def trial(name: str, seed: int, overrides: list[str], every_checkpoint: bool) ->
         report = rl.train_offline(problem.logs, work / "run", settings=settings)
         seconds = time.perf_counter() - began
         assert report and report.training
-        logger = logged_return(problem.logs) if problem.logger is None else problem.logger
+        behavior = logged_return(problem.logs) if problem.behavior is None else problem.behavior
         value = problem.truth(work / "run")
-        result = {"problem": name, "seed": seed, "logger": logger, "value": value}
+        result = {"problem": name, "seed": seed, "behavior": behavior, "value": value}
         if problem.optimum is not None:
-            result["gap_closed"] = (value - logger) / (problem.optimum - logger)
+            result["gap_closed"] = (value - behavior) / (problem.optimum - behavior)
         values = {}
         for each in report.training.candidates:
             checkpoint = f"{each.recipe}-{each.step}"

@@ -104,7 +104,7 @@ def check_against_own_bundle(run: Run, checkpoint: Checkpoint) -> None:
     try:
         bundle = Bundle(run.folder / "policy")
     except InputError:
-        return  # exporting again is the mend for that
+        return  # the user may be exporting again to replace it
     if bundle.manifest.inputs != run.plan.normalization.inputs:
         return  # it is another run's
     for each in [checkpoint, *progress.checkpoints]:
@@ -125,7 +125,7 @@ def check_encoder(
     states = Inputs(normalization).normalize_states(np.concatenate([all_missing, logged]))
     with torch.random.fork_rng([]):
         module = check_trainable(factory, states, batch_size)
-    mend = (
+    advice = (
         "Use operations that torch.onnx.export supports, with no branch on a tensor's values, and "
         "with `x.shape[0]` rather than `len(x)` for the batch size."
     )
@@ -138,11 +138,11 @@ def check_encoder(
         outputs = [session.run(None, {"state": batch.numpy()})[0] for batch in batches]
     except Exception as error:  # the exporter's and ONNX Runtime's errors share no other base
         cause = " ".join(str(error.__cause__ or error).strip().splitlines()[:1])[:300]
-        raise InputError(f"The encoder cannot be exported to ONNX ({cause}). {mend}") from error
+        raise InputError(f"The encoder cannot be exported to ONNX ({cause}). {advice}") from error
     with torch.no_grad():
         for batch, output in zip(batches, outputs, strict=True):
             if not is_close(torch.from_numpy(output), module(batch.clone())):
-                raise InputError(f"The encoder gives other outputs in ONNX than in torch. {mend}")
+                raise InputError(f"The encoder gives other outputs in ONNX than in torch. {advice}")
 
 
 def _export(module: nn.Module, arguments: dict[str, Tensor], output_names: list[str]) -> bytes:

@@ -74,10 +74,24 @@ _claims: dict[tuple[int, Path], _Staging] = {}
 
 
 @contextmanager
-def claim(path: PathLike) -> Iterator[None]:
+def claim(path: PathLike) -> Iterator[_Staging]:
     """Be the only writer of a file or folder, whether or not it exists yet."""
-    with _claimed(path):
-        yield
+    target = Path(path).resolve()
+    key = (threading.get_ident(), target)
+    with reporting_full_disk(path), ExitStack() as stack:
+        if key not in _claims:
+            try:
+                _claims[key] = _lock(target, stack)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another command is writing {path}. Wait for it, or choose another path."
+                ) from None
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write to {path}: {error.strerror}. Choose another path."
+                ) from error
+            stack.callback(_claims.pop, key)
+        yield _claims[key]
 
 
 def contents(folder: Path) -> set[str]:
@@ -104,7 +118,7 @@ def check_replaceable(folder: Path, is_ours: Callable[[Path], bool]) -> None:
 @contextmanager
 def atomic_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `path` if the block succeeds."""
-    with _claimed(path) as staging:
+    with claim(path) as staging:
         check_replaceable(staging.target, is_ours)
         try:
             staging.path("partial").mkdir()
@@ -120,7 +134,7 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a path whose file, once written and flushed to disk, takes the place of `path`."""
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder, but the output is a file. Choose another path.")
-    with _claimed(path) as staging:
+    with claim(path) as staging:
         partial = staging.path("partial")
         try:
             yield partial
@@ -159,26 +173,6 @@ def remove_leftovers(folder: Path) -> None:
         if found and found["target"]:
             with suppress(InputError), claim(folder / found["target"]):  # unless still at work
                 pass
-
-
-@contextmanager
-def _claimed(path: PathLike) -> Iterator[_Staging]:
-    target = Path(path).resolve()
-    key = (threading.get_ident(), target)
-    with reporting_full_disk(path), ExitStack() as stack:
-        if key not in _claims:
-            try:
-                _claims[key] = _lock(target, stack)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another command is writing {path}. Wait for it, or choose another path."
-                ) from None
-            except OSError as error:
-                raise InputError(
-                    f"Cannot write to {path}: {error.strerror}. Choose another path."
-                ) from error
-            stack.callback(_claims.pop, key)
-        yield _claims[key]
 
 
 def _lock(target: Path, stack: ExitStack) -> _Staging:

@@ -22,8 +22,10 @@ class Exploration(BaseModel):
 
 
 def bcq_filter(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
-    """Discrete BCQ (Fujimoto et al. 2019): mask, with -inf, each candidate that the behavior
-    cloning head finds less than `threshold` times as likely as the state's likeliest candidate."""
+    """Discrete BCQ (Fujimoto et al. 2019): -inf for actions that the behavior policy rarely takes.
+
+    Those are less than `threshold` times as likely as the likeliest, by the `imitation` logits.
+    """
     supported = imitation >= _state_max(imitation, offsets) + np.log(threshold)
     return np.where(supported, q_values, -np.inf)
 
@@ -36,9 +38,8 @@ def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Fl
     else:
         epsilon = exploration.epsilon or 0.0
         best = (scores == _state_max(scores, offsets)).astype(np.float64)
-        result = best * ((1 - epsilon) / _state_sum(best, offsets)) + epsilon / _state_count(
-            offsets
-        )
+        greedy = best * ((1 - epsilon) / _state_sum(best, offsets))
+        result = greedy + epsilon / _state_count(offsets)
     return np.asarray(result)
 
 
@@ -89,6 +90,7 @@ class SquashedNormal:
         unit = ((actions - self.low) / half_width - 1).clip(_EDGE - 1, 1 - _EDGE)
         normal = -0.5 * ((np.arctanh(unit) - self.mean) / self.std) ** 2
         by_feature = normal - np.log(self.std * np.sqrt(2 * np.pi) * half_width * (1 - unit**2))
+        by_feature = np.where(varies, by_feature, 0.0)
         inside = (actions >= self.low) & (actions <= self.high)
-        total: Floats = np.where(inside, by_feature * varies, -np.inf).sum(axis=1)
+        total: Floats = np.where(inside, by_feature, -np.inf).sum(axis=1)
         return total

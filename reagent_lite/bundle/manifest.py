@@ -55,7 +55,7 @@ def checksum(content: bytes) -> str:
 def model_version(
     graph: bytes, inputs: Schema, exploration: Exploration, filter_threshold: float | None
 ) -> str:
-    """A hash of the graph and of how it is served, so it also vouches for those manifest fields."""
+    """A hash of the graph and of how it is served, so it is a checksum of those fields too."""
     # `text_format` stays out, so that a reader that does not know it computes the same hash.
     unhashed = {"__all__": {"text_format"}}
     hashed_inputs = inputs.model_dump(
@@ -116,7 +116,9 @@ def write_bundle(
     trained_on: TrainedOn | None = None,
     seen: bytes | None = None,
 ) -> BundleManifest:
-    files = {GRAPH_FILE: graph} | ({SEEN_FILE: seen} if seen else {})
+    files = {GRAPH_FILE: graph}
+    if seen:
+        files[SEEN_FILE] = seen
     manifest = BundleManifest(
         model_version=model_version(graph, inputs, exploration, filter_threshold),
         algorithm=algorithm,

@@ -23,8 +23,3 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="One setting, with a YAML value. Repeatable."),
 ]
-
-
-@app.callback()
-def _group() -> None:
-    """Offline reinforcement learning: from logged decisions to a served policy."""

@@ -38,7 +38,6 @@ def train(
     from reagent_lite.settings import load_settings
 
     settings = load_settings(config, overrides or ())
-    report = None
     if offline and data and not (online or env):
         from reagent_lite.pipeline.train import train_offline
 

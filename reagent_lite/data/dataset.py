@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from reagent_lite.timeline import Transitions
 
 ARRAY_COLUMNS = (
-    *("mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier"),
-    *("state_features", "next_state_features", "time_diff", "reward", "metrics", "sample_weight"),
-    *("action", "action_index", "action_probability", "possible_actions", "possible_next_actions"),
-)
+    "mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier",
+    "state_features", "next_state_features", "time_diff", "reward", "metrics", "sample_weight",
+    "action", "action_index", "action_probability", "possible_actions", "possible_next_actions",
+)  # fmt: skip
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
 _PROCESS_BYTES = 0.85e9  # torch, Arrow and the rest, before any data

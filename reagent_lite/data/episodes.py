@@ -58,6 +58,11 @@ class Episodes:
     def episode_of_row(self) -> Ints:
         return owners_of(self.offsets)
 
+    @property
+    def row_weight(self) -> Floats | None:
+        """[N]: the sample weight of each row's episode; None if the logs have no weights."""
+        return None if self.sample_weight is None else self.sample_weight[self.episode_of_row]
+
     @cached_property
     def step(self) -> Ints:
         """[N]: the row's index in its episode, from 0."""

@@ -61,7 +61,7 @@ def find_seen(dataset: Dataset, stored: bytes) -> tuple[Bools, int]:
         high = np.searchsorted(records, ids << _ID_SHIFT | _BELOW_ID, "right")
         same_id.append(high > low)
         same_content.append(_any_agrees(records, low, high, offsets, rows))
-        # Each episode against another's records shows how often content agrees by chance.
+        # Matching each episode with another's records shows how often content agrees by chance.
         others = np.arange(len(ids))
         others[high > low] = np.roll(others[high > low], 1)
         by_chance += int(_any_agrees(records, low[others], high[others], offsets, rows).sum())
@@ -89,7 +89,7 @@ def _seen_among(same_id: Bools, same_content: Bools, by_chance: int) -> Bools:
 
 
 def _whole_rows(dataset: Dataset, chosen: Bools) -> Iterator[Hashes]:
-    """Records of content alone, told from the others by a length of 0."""
+    """A record of each one-step row's content, without its id. A length of 0 marks these."""
     columns = ["state_features", "action", "action_probability", "timestamp", "decision_id"]
     for table in dataset.stream(chosen, columns):
         fields = [column.combine_chunks() for column in table.columns]
@@ -98,10 +98,11 @@ def _whole_rows(dataset: Dataset, chosen: Bools) -> Iterator[Hashes]:
 
 
 def _distinct(records: Hashes) -> Hashes:
-    """Sorted in place, since there may be tens of millions."""
+    """Like `np.unique`, but it sorts in place, since there may be tens of millions."""
     records.sort()
-    first: Bools = np.append(True, records[1:] != records[:-1])
-    return records[first[: len(records)]]
+    is_first = np.ones(len(records), dtype=bool)
+    is_first[1:] = records[1:] != records[:-1]
+    return records[is_first]
 
 
 def _stored(records: Hashes) -> bytes:
@@ -148,6 +149,7 @@ def _hashes(column: Any) -> Hashes:
 
 
 def _content(rows: Hashes, starts: Ints, lengths: Ints) -> Hashes:
+    """The content hash of `lengths` rows from each start, given the running sum of row hashes."""
     sums: Hashes = rows[starts + lengths] - rows[starts]
     return sums & _CONTENT
 
@@ -159,7 +161,7 @@ def _any_agrees(records: Hashes, low: Ints, high: Ints, offsets: Ints, rows: Has
         episodes = np.flatnonzero(low + nth < high)
         record = records[low[episodes] + nth]
         lengths = (record >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
-        there = np.diff(offsets)[episodes]
-        content = _content(rows, offsets[episodes], np.minimum(lengths, there))
-        agrees[episodes] |= (lengths <= there) & (content == record & _CONTENT)
+        available = np.diff(offsets)[episodes]
+        content = _content(rows, offsets[episodes], np.minimum(lengths, available))
+        agrees[episodes] |= (lengths <= available) & (content == record & _CONTENT)
     return agrees

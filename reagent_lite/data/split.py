@@ -54,12 +54,12 @@ def _quantiles(
     """The two keys at these shares, moved just enough to leave no split empty."""
     distinct = np.unique(sorted_keys)
     if len(distinct) < 3:
-        mend = "Gather more, or set one_step=true if each row stands alone."
+        advice = "Gather more, or set one_step=true if each row stands alone."
         if dataset.manifest.settings.get("one_step"):
-            mend = "Gather more."
+            advice = "Gather more."
         raise InputError(
             f"The logs have {len(distinct)} distinct {what}, and training, validation and test "
-            f"need one each. {mend}"
+            f"need one each. {advice}"
         )
     edges = np.searchsorted(distinct, sorted_keys[(shares * len(sorted_keys)).astype(int)])
     second = int(np.clip(edges[1], 2, len(distinct) - 1))

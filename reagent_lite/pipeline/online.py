@@ -16,7 +16,7 @@ from reagent_lite.training.online import train_in_environment
 from reagent_lite.training.planning import plan_online
 from reagent_lite.training.run import Run
 
-# The other settings may describe the user's logs, which are unlike the environment's.
+# Only these apply to the report. The others may describe the user's logs, not the environment's.
 _REPORT_SETTINGS = {"seed", "memory_gb", "cpe", "gate"}
 
 

@@ -158,8 +158,8 @@ def _repeat(call: Callable[[], Any], seconds: float) -> _Timing:
 def _summarize(
     name: str, size: int, latencies: list[float], failures: int, elapsed: float
 ) -> Measurement:
-    p50, p95, p99 = (
-        (1000 * np.percentile(latencies, [50, 95, 99])).tolist() if latencies else [None] * 3
-    )
+    p50 = p95 = p99 = None
+    if latencies:
+        p50, p95, p99 = (1000 * np.percentile(latencies, [50, 95, 99])).tolist()
     done = len(latencies)
     return Measurement(name, done + failures, failures, p50, p95, p99, done * size / elapsed)

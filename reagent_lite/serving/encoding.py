@@ -40,7 +40,7 @@ from reagent_lite.serving.schemas import (
 
 Features = dict[str, Any]
 Anomaly = tuple[Literal["missing", "unseen", "out_of_range", "unknown", "unlogged"], str, str]
-"""A value that is served but worth counting: the metric, the request's field, the feature."""
+"""A value that is served but counted: the metric, the request's field, the feature."""
 
 _NO_RANGE = (0, math.inf, -math.inf)
 _NUMBERS = (float, int)
@@ -212,9 +212,11 @@ class FeatureMapEncoder:
                 row[column], logged[name] = self.encode_value(column, features[name], anomalies)
             else:
                 logged[name] = self._read_unknown(name, features[name])
-                unknown += name not in self.parents
+                if name not in self.parents:
+                    unknown += 1
                 anomalies.append(self._unknown)
-        if row and unknown == len(features) and (unknown or not self._may_be_empty):
+        is_allowed_empty = self._may_be_empty and not features
+        if self.features and unknown == len(features) and not is_allowed_empty:
             raise self.no_known_feature()
         anomalies += compress(self._missing, map(math.isnan, row))
         return row, logged
@@ -230,7 +232,7 @@ class FeatureMapEncoder:
         try:
             value = to_scalar(raw)
             _, low, high = self._ranges.get(feature.name, _NO_RANGE)
-            if isinstance(value, _NUMBERS) and low <= value <= high:  # as NumPy's mostly are
+            if isinstance(value, _NUMBERS) and low <= value <= high:  # a NumPy scalar, say
                 return value, value
             value = _within_limits(value, exact=feature.categories is not None)
             number, logged = encoder.encode(value)

@@ -78,6 +78,8 @@ async def _generate(
         finally:
             writer.close()
 
-    jobs = [call(*stream) for stream in streams] + ([] if rate is None else [schedule(rate)])
+    jobs = [call(*stream) for stream in streams]
+    if rate is not None:
+        jobs.append(schedule(rate))
     await asyncio.wait(map(asyncio.create_task, jobs), timeout=seconds + _GIVE_UP_SECONDS)
     return latencies, sent - len(latencies), time.perf_counter() - start

@@ -35,7 +35,15 @@ class Policy:
 
     @classmethod
     def load(cls, bundle: PathLike, *, seed: int | None = None) -> Self:
-        """The same as `Policy(bundle, seed=seed)`."""
+        """The same as `Policy(bundle, seed=seed)`.
+
+        Args:
+            bundle: A bundle's folder, or the run that holds it.
+            seed: Fixes the sequence of exploratory draws.
+
+        Example:
+            >>> policy = rl.Policy.load("runs/first", seed=0)
+        """
         return cls(bundle, seed=seed)
 
     @property
@@ -61,7 +69,7 @@ class Policy:
 
         Example:
             >>> policy.act({"fatigue": 1}, possible_actions=["drop", "send"])["probabilities"]
-            [0.025, 0.975]
+            [0.01, 0.99]
         """
         if possible_actions is not None:
             possible_actions = to_action_list(possible_actions)
@@ -111,9 +119,9 @@ class Policy:
 
         Example:
             >>> policy.probabilities(pd.DataFrame({"fatigue": [0, 9]}, index=["ann", "bo"]))
-                  drop   send
-            ann  0.025  0.975
-            bo   0.975  0.025
+                 drop  send
+            ann  0.01  0.99
+            bo   0.99  0.01
         """
         from reagent_lite.serving.frames import action_probabilities  # this imports pandas
 

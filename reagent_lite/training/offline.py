@@ -195,7 +195,7 @@ def make_trainer(
         for network in (algorithm.online, algorithm.target):
             network.load_state_dict(initial_weights, strict=False)
     trainer = Trainer(algorithm, group, data_share)
-    for tensor in trainer.state_dict().values():  # unlike machines may draw unlike numbers
+    for tensor in trainer.state_dict().values():  # one seed may differ between machines
         group.broadcast(tensor)
     return trainer
 

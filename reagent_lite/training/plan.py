@@ -39,7 +39,10 @@ class ValueScale(BaseModel, frozen=True):
 
 
 def returns_to_go(episodes: Episodes, discount: Floats) -> Floats:
-    """[N]: the discounted sum of the logged rewards from each row on, by doubling the window."""
+    """[N]: the discounted sum of the logged rewards from each row on.
+
+    Each pass doubles the number of rows that are summed, so long episodes need few passes.
+    """
     total = episodes.reward.copy()
     has_next_row = (episodes.next_state >= 0) & (episodes.next_state < episodes.rows)
     factor = np.where(has_next_row, discount, 0.0)
@@ -52,27 +55,28 @@ def returns_to_go(episodes: Episodes, discount: Floats) -> Floats:
 
 
 def _horizon(discount: float, longest: int) -> float:
-    """Without discounting nothing bounds the return, so ten of the longest episodes stand in."""
+    """The sum of all discounts. Without discounting, it is ten times the longest episode."""
     return float(1 / (1 - discount)) if discount < 1 else 10.0 * longest
 
 
 def fit_scale(episodes: Episodes, discount: Floats, rewards: tuple[float, float]) -> ValueScale:
     """`rewards` is the least and the greatest reward in all the logs."""
     returns = returns_to_go(episodes, discount)
+    mean = float(np.average(returns, weights=episodes.row_weight))
+    spread = float(np.sqrt(np.average((returns - mean) ** 2, weights=episodes.row_weight)))
+    if spread <= 1e-6 * abs(mean):  # all returns are the same
+        spread = abs(mean) or 1.0
+
     longest = int(np.diff(episodes.offsets).max())
-    usual = _horizon(discount[discount > 0].mean() if discount.any() else 0.0, longest)
-    # With time gaps, the one shortest gap would allow nearly anything.
-    horizon = min(_horizon(discount.max(), longest), 10 * usual)
+    usual_horizon = _horizon(discount[discount > 0].mean() if discount.any() else 0.0, longest)
+    # With time gaps, one very short gap would make the horizon, and so the range, nearly endless.
+    horizon = min(_horizon(discount.max(), longest), 10 * usual_horizon)
     low, high = min(rewards[0], rewards[0] * horizon), max(rewards[1], rewards[1] * horizon)
-    weights = None
-    if episodes.sample_weight is not None:
-        weights = episodes.sample_weight[episodes.episode_of_row]
-    mean = float(np.average(returns, weights=weights))
-    deviation = float(np.sqrt(np.average((returns - mean) ** 2, weights=weights)))
-    spread = deviation if deviation > 1e-6 * abs(mean) else abs(mean) or 1.0
-    # A truncated episode's return falls short of the whole by as much as the horizon is longer.
-    mostly_truncated = np.mean(~episodes.terminal) > 0.5
-    stretch = max(1.0, usual * len(episodes) / episodes.rows) if mostly_truncated else 1.0
+
+    # A truncated episode shows only a part of its return, so that is extrapolated to the horizon.
+    stretch = 1.0
+    if np.mean(~episodes.terminal) > 0.5:
+        stretch = max(1.0, usual_horizon * len(episodes) / episodes.rows)
     # Not weighted: the support must also hold the returns of rows that have a small weight.
     least, most = np.percentile(np.concatenate([returns, returns * stretch]), [0.01, 99.99])
     margin = max(most - least, spread) / 2

@@ -103,7 +103,8 @@ def plan_online(
 ) -> Draft:
     """Plan a run in an environment. `warm_up(policy)` logs a policy's steps there, to a file.
 
-    The draft's sample is the whole warm-up. Its random steps show a fine-tuned policy what fails.
+    The draft's sample is the whole warm-up. It has random steps even when fine-tuning, since a good
+    policy's own steps show no failures to learn from.
     """
     space = adapter.action_space
     exploration_of(settings.policy, space)
@@ -121,7 +122,7 @@ def plan_online(
     scale = fit_scale(sample, sample.discounts(settings.gamma, settings.time_unit), rewards)
     if earlier:
         scale = earlier.plan.scale.widened(scale)
-    elif scale.feasible[0] < scale.feasible[1]:  # random play says little of what a policy can earn
+    elif scale.feasible[0] < scale.feasible[1]:  # a policy may earn far more than random play
         scale = scale.model_copy(update={"support": scale.feasible})
     plan = Plan(
         stated=settings.model_dump(mode="json", exclude_unset=True),
@@ -222,7 +223,9 @@ def _check_same_actions(space: ActionSpace, earlier: Run) -> None:
         unknown = f"the action {new_names[0]!r}"
     else:
         return
-    raise InputError(f"The run {earlier.folder} never knew {unknown}. Train without --init.")
+    raise InputError(
+        f"The run {earlier.folder} was not trained with {unknown}. Train without --init."
+    )
 
 
 def _warn_of_other_features(dataset: Dataset, earlier: Run) -> None:

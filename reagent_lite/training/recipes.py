@@ -145,7 +145,7 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
             variants = [{"n_step": 1}]
         elif tabular:
             variants = [{"n_step": 1}, {"n_step": _MULTI_STEP}]
-        else:  # the multi-step recipe is for leaving the logged states, where smoothness pays
+        else:  # a multi-step policy leaves the logged states, where a smoother network errs less
             weight_decay = float(np.clip(80_000 / rows, 0.05, 3.0))
             variants = [{"n_step": _MULTI_STEP, "weight_decay": weight_decay}, {"n_step": 1}]
         conservative = variants[0] | {"safeguard": "bcq"}
@@ -182,9 +182,7 @@ def states_recur(sample: Episodes) -> bool:
 def behavior_policy_is_narrow(sample: Episodes) -> bool | None:
     """Whether it kept to few of the possible actions; None if the propensities do not say."""
     space, known = sample.schema.action_space, np.isfinite(sample.propensity)
-    weights = None
-    if sample.sample_weight is not None:
-        weights = sample.sample_weight[sample.episode_of_row]
+    weights = sample.row_weight
     if isinstance(space, Continuous):
         densities = sample.propensity[known]
         if (densities == 1).all():  # none, or placeholders
@@ -193,7 +191,8 @@ def behavior_policy_is_narrow(sample: Episodes) -> bool | None:
             median = np.median(densities)
         else:
             median = np.quantile(densities, 0.5, weights=weights[known], method="inverted_cdf")
-        return bool(median * np.prod(space.high - space.low) > 2)
+        times_uniform_density = median * np.prod(space.high - space.low)
+        return bool(times_uniform_density > 2)
     assert sample.choices is not None
     candidates = np.diff(sample.choices.offsets)[: sample.rows]
     known &= candidates > 1

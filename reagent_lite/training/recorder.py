@@ -11,7 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 
 from reagent_lite.errors import ModelError, reporting_full_disk
 from reagent_lite.training.plan import Checkpoint
-from reagent_lite.training.run import FULL_DISK_MEND, Run, Tensors
+from reagent_lite.training.run import FULL_DISK_ADVICE, Run, Tensors
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Recorder:
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         events.append(Event(wall_time=now, step=step, summary=Summary(value=scalars)))
         file = self._event_files[recipe]
-        with reporting_full_disk(file, FULL_DISK_MEND):
+        with reporting_full_disk(file, FULL_DISK_ADVICE):
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("ab") as stream:
                 for event in events:

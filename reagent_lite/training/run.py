@@ -33,7 +33,7 @@ from reagent_lite.training.recipes import Recipe
 
 Tensors = dict[str, Tensor]
 
-FULL_DISK_MEND = "move the run to a larger disk. `train --offline` then continues with --resume"
+FULL_DISK_ADVICE = "move the run to a larger disk. `train --offline` then continues with --resume"
 
 _PLAN = "plan.json"
 _PROGRESS = "progress.safetensors"
@@ -116,7 +116,9 @@ class Run:
         # The probe's text lists the checksums of the other files that never change.
         checksums = {name: checksum(content) for name, content in files.items()}
         checksums[_PLAN] = _json_checksum(json.loads(plan_json))
-        arrays = {"states": states} | (vars(choices) if choices else {})
+        arrays = {"states": states}
+        if choices is not None:
+            arrays |= vars(choices)
         probe = {name: torch.tensor(array) for name, array in arrays.items()}
         files[_PROBE] = _serialize(probe, json.dumps(checksums))
         files[_PLAN] = plan_json.encode()
@@ -214,9 +216,10 @@ class Run:
         return found
 
     def checkpoints_by_preference(self) -> list[Checkpoint]:
-        """The order that holds without evidence: the longest trained first, then by recipe.
+        """The order of preference if evaluation cannot tell: longest trained first, then by recipe.
 
-        A recipe that later diverged was already on its way, so it counts only if all of them did.
+        The earlier checkpoints of a recipe that diverged are suspect. They are included only if
+        every recipe diverged.
         """
         progress, _ = self.load_progress()
         stable = [each for each in progress.checkpoints if each.recipe not in progress.stopped]
@@ -283,7 +286,7 @@ class Run:
 
     def _write(self, name: str, tensors: Tensors, text: str = "") -> None:
         file = self._files / name
-        with atomic_file(file) as scratch, reporting_full_disk(file, FULL_DISK_MEND):
+        with atomic_file(file) as scratch, reporting_full_disk(file, FULL_DISK_ADVICE):
             scratch.write_bytes(_serialize(tensors, text))
 
     def _read(self, name: str) -> tuple[Tensors, str]:

@@ -114,9 +114,8 @@ def make_table(
     # With Q = offset + spread * q, this reward makes q obey the same Bellman equation as Q.
     scaled_reward = (reward - scale.offset * (1 - discount)) / scale.spread
     sample_weight = None
-    if episodes.sample_weight is not None:
-        weights = episodes.sample_weight[episodes.episode_of_row[start]] / mean_sample_weight
-        sample_weight = torch.from_numpy(weights).float()
+    if (weights := episodes.row_weight) is not None:
+        sample_weight = torch.from_numpy(weights[start] / mean_sample_weight).float()
     return TransitionTable(
         observations,
         action,

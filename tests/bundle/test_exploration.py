@@ -31,7 +31,7 @@ def test_hand_worked_probabilities(exploration, expected):
     st.builds(Exploration, epsilon=st.floats(0, 1))
     | st.builds(Exploration, temperature=st.floats(1e-9, 1e9)),
 )
-def test_each_state_gets_a_distribution_whatever_its_company(states, exploration):
+def test_a_states_distribution_does_not_depend_on_its_batch(states, exploration):
     offsets = offsets_of(np.array([len(scores) for scores in states]))
     together = probabilities(np.concatenate(states), offsets, exploration)
     for scores, chances in zip(states, np.split(together, offsets[1:-1]), strict=True):
@@ -41,7 +41,7 @@ def test_each_state_gets_a_distribution_whatever_its_company(states, exploration
         assert alone == pytest.approx(chances, rel=1e-12)
 
 
-def test_unfamiliar_actions_are_ruled_out_relative_to_the_likeliest_on_offer():
+def test_bcq_masks_actions_relative_to_the_likeliest_candidate():
     imitation = np.log([0.6, 0.1, 0.3, 0.01, 0.001, 1e-9])
     kept = bcq_filter(SCORES, imitation, OFFSETS, 0.3)
     assert kept.tolist() == [1, -np.inf, 2, -5, -np.inf, 7]

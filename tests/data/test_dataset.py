@@ -90,12 +90,12 @@ def test_features_are_encoded_without_loss():
 
 
 def test_a_final_state_is_used_only_where_its_possible_actions_are_known(tmp_path):
-    def episode(name, offers, **last):
+    def episode(name, masks, **last):
         rows = [
             {"mdp_id": name, "sequence_number": n, "state_features": {"x": n}, "action": "b"}
-            | {"possible_actions": offer, "reward": 1, "terminal": False}
+            | {"possible_actions": mask, "reward": 1, "terminal": False}
             | {"next_state_features": None, "possible_next_actions": None}
-            for n, offer in enumerate(offers)
+            for n, mask in enumerate(masks)
         ]
         rows[-1] |= {"next_state_features": {"x": 10 + len(name)}} | last
         return rows
@@ -105,8 +105,8 @@ def test_a_final_state_is_used_only_where_its_possible_actions_are_known(tmp_pat
     dataset = prepare(pa.Table.from_pylist(rows), tmp_path).dataset
     schema = Schema(state_features=[Feature(name="x")], action_kind="discrete", actions=[*"abc"])
     episodes = to_episodes(dataset.read(np.ones(3, dtype=bool)), schema)
-    offers = np.split(episodes.choices.candidates, episodes.choices.offsets[1:-1])
-    finals = {episodes.states[s, 0]: offers[s].tolist() for s in range(6, len(episodes.states))}
+    masks = np.split(episodes.choices.candidates, episodes.choices.offsets[1:-1])
+    finals = {episodes.states[s, 0]: masks[s].tolist() for s in range(6, len(episodes.states))}
     assert finals == {11: [1, 0], 13: [2]}
     assert episodes.complete.sum() == 5
     assert (episodes.choices.candidates[episodes.chosen] == 1).all()

@@ -98,7 +98,7 @@ def test_resuming_on_other_data_settings_or_devices_is_refused_by_name(logs, run
         rl.train_offline(logs, run, settings={}, resume=True, devices=2)
 
 
-def test_neither_a_run_nor_a_strangers_folder_is_replaced_unasked(logs, run, tmp_path):
+def test_neither_a_run_nor_another_folder_is_replaced_unasked(logs, run, tmp_path):
     with pytest.raises(rl.InputError, match="--overwrite"):
         rl.train_offline(logs, run)
     with pytest.raises(rl.InputError, match=r"another folder, or replace it \(--overwrite\)"):
@@ -126,7 +126,7 @@ def test_a_new_run_starts_from_an_earlier_ones_weights_and_normalization(logs, r
         rl.train_offline(logs, tmp_path / "leak", settings={"split.test": 0.5}, init=run)
     with pytest.raises(rl.InputError, match="hidden"):
         rl.train_offline(fresh, tmp_path / "wide", settings={"network.hidden": [8]}, init=run)
-    with pytest.raises(rl.InputError, match="never knew parametric actions"):
+    with pytest.raises(rl.InputError, match="was not trained with parametric actions"):
         rl.train_offline(
             MDP.logs(BEHAVIOR, rows=200, parametric=True), tmp_path / "other", init=run
         )
@@ -159,15 +159,15 @@ def test_a_run_of_a_newer_format_is_refused(run, tmp_path):
 
 def test_a_parametric_policy_scores_candidates_that_it_never_saw(tmp_path):
     rng = np.random.default_rng(0)
-    offers = [[{"price": p} for p in rng.random(rng.integers(1, 9))] for _ in range(3000)]
-    budgets = rng.random(len(offers))
+    lists = [[{"price": p} for p in rng.random(rng.integers(1, 9))] for _ in range(3000)]
+    budgets = rng.random(len(lists))
     logs = pa.table(
         {
             "state_features": [{"budget": budget} for budget in budgets],
-            "possible_actions": offers,
-            "action": [offer[0] for offer in offers],
-            "action_probability": [1 / len(offer) for offer in offers],
-            "reward": [-abs(o[0]["price"] - b) for o, b in zip(offers, budgets, strict=True)],
+            "possible_actions": lists,
+            "action": [candidates[0] for candidates in lists],
+            "action_probability": [1 / len(candidates) for candidates in lists],
+            "reward": [-abs(o[0]["price"] - b) for o, b in zip(lists, budgets, strict=True)],
         }
     )
     report = rl.train_offline(

@@ -16,11 +16,9 @@ LOGS = MDP.logs(BEHAVIOR, rows=5000)
 
 @pytest.mark.slow
 def test_an_interrupted_search_continues_and_the_test_episodes_judge_only_the_winner(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, caplog
 ):
-    printed_by_optuna = []
-    for handler in logging.getLogger("optuna").handlers:
-        monkeypatch.setattr(handler, "emit", printed_by_optuna.append)
+    monkeypatch.setattr(logging.getLogger("optuna"), "propagate", True)
     space = {"gamma": {"low": 0.8, "high": 0.95}, "training.learning_rate": [1e30, 0.01, 0.02]}
     settings = QUICK | {"training.n_step": 1, "training.steps": 120, "tune.space": space}
     score, calls = tuning.score_checkpoints, []
@@ -46,7 +44,7 @@ def test_an_interrupted_search_continues_and_the_test_episodes_judge_only_the_wi
     outcomes = [trial["outcome"].partition(":")[0] for trial in trials]
     assert (len(trials), outcomes.count("broken off"), outcomes.count("winner")) == (7, 1, 1)
     assert "failed" in outcomes
-    assert printed_by_optuna == []
+    assert not [record for record in caplog.records if record.name.startswith("optuna")]
     assert optuna.logging.get_verbosity() == optuna.logging.INFO  # the user's studies still report
     assert rl.load_settings(tmp_path / "config.yaml").gamma == float(
         trials[outcomes.index("winner")]["gamma"]

@@ -143,7 +143,7 @@ AWKWARD_IDS = ["007", 7, "NA", "null", " ", "a\nb", "1e5", 10**30]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "offers"),
+    ("make", "action_lists"),
     [
         (discrete_bundle, [None, ["push"], ["email", "wait"]]),
         (
@@ -154,17 +154,17 @@ AWKWARD_IDS = ["007", 7, "NA", "null", " ", "a\nb", "1e5", 10**30]
     ],
     ids=["discrete", "parametric", "continuous"],
 )
-def test_the_timeline_reads_whatever_the_service_took(tmp_path, make, offers):
+def test_the_timeline_reads_whatever_the_service_took(tmp_path, make, action_lists):
     logs, decisions = tmp_path / "logs", []
     with started(make(tmp_path / "bundle"), "--log-dir", logs) as service:
-        for offered in offers:
+        for possible in action_lists:
             for state, episode in zip(AWKWARD_STATES, AWKWARD_IDS, strict=True):
-                fields = {"state_features": state, "possible_actions": offered}
+                fields = {"state_features": state, "possible_actions": possible}
                 decisions += [service.act(**fields), service.act(**fields, mdp_id=episode)]
         for order, unit in (1 - 2**62, None), (0, "one"), (2**62 - 1, "another"):
             decisions.append(
                 service.act(
-                    mdp_id="far", sequence_number=order, unit_id=unit, possible_actions=offered
+                    mdp_id="far", sequence_number=order, unit_id=unit, possible_actions=possible
                 )
             )
         service.feedback(decisions[0], reward=1e38, metrics={"a b": True})
@@ -173,7 +173,7 @@ def test_the_timeline_reads_whatever_the_service_took(tmp_path, make, offers):
 
     manifest, found = transitions_of(logs, tmp_path / "transitions")
     assert found.keys() == {decision["decision_id"] for decision in decisions}
-    assert manifest.counts.episodes == len(AWKWARD_IDS) * (len(offers) + 1) + 1
+    assert manifest.counts.episodes == len(AWKWARD_IDS) * (len(action_lists) + 1) + 1
     types = manifest.table.state_features
     assert [types[name] for name in ("age", "plan", "new", "other", "zip")] == [
         *("number", "text", "text", "number", "text")

@@ -192,7 +192,7 @@ def test_a_full_disk_fails_readiness_and_acknowledges_nothing(tmp_path):
     assert not list(logs.glob("feedback-*"))
 
 
-def test_a_token_guards_all_that_tells_of_the_model(tmp_path):
+def test_a_token_guards_every_route_that_describes_the_model(tmp_path):
     with started(discrete_bundle(tmp_path), env={"REAGENT_LITE_TOKEN": "s3cret\n"}) as service:
         for sent in {}, {"authorization": "Bearer s3cre"}, {"authorization": "Basic s3cret"}:
             for path in "/v1/act", "/v1/act/batch", "/v1/feedback":

@@ -126,7 +126,7 @@ def test_a_newer_log_folder_is_refused(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_requests_of_one_turn_share_an_inference_and_fail_alone(tmp_path):
+def test_a_micro_batch_shares_an_inference_and_its_requests_fail_separately(tmp_path):
     bundle = discrete_bundle(tmp_path / "bundle", weights=np.full((3, 3), 1e35))
     service = service_of(bundle, tmp_path)
 
@@ -150,7 +150,7 @@ def test_one_worker_that_cannot_log_makes_all_unready():
     assert other.log_problem() is None
 
 
-def test_series_beyond_the_room_do_not_disturb_the_others():
+def test_metric_series_beyond_the_limit_do_not_disturb_the_others():
     block = Block(new_block(shared=False))
     for number in range(3000):
         block.values[block.slot(("long", f'{number}"\n' + "x" * 1000))] += 1

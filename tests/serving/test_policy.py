@@ -48,7 +48,7 @@ def test_a_parametric_answer_is_the_candidate_as_it_was_sent(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "offered", "exploration", "expected"),
+    ("make", "possible", "exploration", "expected"),
     [
         (discrete_bundle, None, {"epsilon": 0.3}, [0.1, 0.8, 0.1]),
         (discrete_bundle, ["push", "wait"], {"epsilon": 0.1}, [0.95, 0.05]),
@@ -57,11 +57,11 @@ def test_a_parametric_answer_is_the_candidate_as_it_was_sent(tmp_path):
     ],
 )
 def test_actions_are_drawn_with_the_probabilities_reported(
-    tmp_path, make, offered, exploration, expected
+    tmp_path, make, possible, exploration, expected
 ):
     policy = Policy(make(tmp_path, **exploration), seed=1)
-    together = policy.act_batch([{"state_features": STATE, "possible_actions": offered}] * 20_000)
-    for decisions in together, [policy.act(STATE, offered) for _ in range(3_000)]:
+    together = policy.act_batch([{"state_features": STATE, "possible_actions": possible}] * 20_000)
+    for decisions in together, [policy.act(STATE, possible) for _ in range(3_000)]:
         reported = decisions[0]["probabilities"]
         assert reported == pytest.approx(expected, abs=1e-5)
         assert all(d["action_probability"] == reported[d["action_index"]] for d in decisions)
@@ -69,7 +69,7 @@ def test_actions_are_drawn_with_the_probabilities_reported(
         assert stats.chisquare(counts, np.array(reported) * len(decisions)).pvalue > 0.001
 
 
-def test_an_action_whose_chance_underflows_is_never_drawn(tmp_path):
+def test_an_action_whose_probability_underflows_is_never_drawn(tmp_path):
     policy = Policy(discrete_bundle(tmp_path, temperature=1e-6))
     decisions = policy.act_batch([{"state_features": STATE}] * 2_000)
     assert Counter((d["action"], d["action_probability"]) for d in decisions) == {
@@ -111,8 +111,8 @@ def test_a_batch_agrees_with_single_calls_and_with_what_evaluation_computes(tmp_
     ages, sizes = rng.uniform(0, 100, 60), rng.integers(1, 400, 60)  # more than one inference
     prices = [rng.uniform(0, 10, size) for size in sizes]
     requests = [
-        {"state_features": {"age": age}, "possible_actions": [{"price": p} for p in offered]}
-        for age, offered in zip(ages, prices, strict=True)
+        {"state_features": {"age": age}, "possible_actions": [{"price": p} for p in possible]}
+        for age, possible in zip(ages, prices, strict=True)
     ]
     states = np.column_stack([ages, np.full((60, 2), np.nan)])
     items = np.column_stack([np.concatenate(prices), np.full(sizes.sum(), np.nan)])
@@ -188,7 +188,7 @@ def test_a_model_without_features_takes_an_empty_state(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("state", "offered", "field"),
+    ("state", "possible", "field"),
     [
         ({"age": math.inf}, None, "state_features.age"),
         ({"age": 10**5000}, None, "state_features.age"),
@@ -198,15 +198,15 @@ def test_a_model_without_features_takes_an_empty_state(tmp_path):
     ],
     ids=["infinite", "huge", "array", "list", "name"],
 )
-def test_bad_arguments_are_named(policy, state, offered, field):
+def test_bad_arguments_are_named(policy, state, possible, field):
     with pytest.raises(InputError, match=f"^{field}: "):
-        policy.act(state, offered)
+        policy.act(state, possible)
 
 
-@pytest.mark.parametrize("offered", [None, ["red"], [{"sku": 1}], [{"price": "low"}], [None]])
-def test_bad_candidates_are_named(tmp_path, offered):
+@pytest.mark.parametrize("possible", [None, ["red"], [{"sku": 1}], [{"price": "low"}], [None]])
+def test_bad_candidates_are_named(tmp_path, possible):
     with pytest.raises(InputError, match=r"^possible_actions"):
-        Policy(parametric_bundle(tmp_path)).act(STATE, offered)
+        Policy(parametric_bundle(tmp_path)).act(STATE, possible)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -56,7 +56,7 @@ def three_endings(tmp_path_factory):
     return episodes.take(np.argsort(~episodes.terminal * 1 + has_final)), inputs
 
 
-def test_windows_stop_at_an_ending_and_shorten_at_a_cut(three_endings):
+def test_n_step_windows_stop_at_termination_and_shorten_at_truncation(three_endings):
     episodes, _ = three_endings
     discount = episodes.discounts(0.5, None)
     start, end, reward, window_discount = n_step_windows(episodes, discount, episodes.complete, 3)
@@ -89,7 +89,7 @@ def test_the_feasible_range_follows_rewards_and_horizon(three_endings):
     assert fit_scale(episodes, discount, (1, 4)).feasible[1] < 100
 
 
-def test_priorities_tilt_the_draw_and_the_weights_undo_it(three_endings):
+def test_importance_weights_correct_for_prioritized_sampling(three_endings):
     episodes, inputs = three_endings
     data = make_table(episodes, episodes.discounts(1, None), inputs, Recipe(algorithm=""), PLAIN)
     replay = ReplayBuffer(data, prioritized=True)
@@ -182,7 +182,7 @@ def test_divergence_is_explained_and_leaves_no_checkpoint(rate, cause, datasets,
     assert not list(tmp_path.glob("checkpoints/dqn*"))
 
 
-def test_weight_decay_does_not_heat_sac(datasets, tmp_path):
+def test_weight_decay_does_not_raise_sacs_temperature(datasets, tmp_path):
     settings = {"algorithm": "sac", "training.weight_decay": 3, "training.steps": 80}
     run = trained(tmp_path, datasets["continuous"], settings)
     assert run.policy(last_checkpoint(run)).network.temperature() < 0.01
