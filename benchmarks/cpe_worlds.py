@@ -304,6 +304,12 @@ def delay(rng: Generator) -> Cost:
     return lag, lambda due, load: (np.column_stack([due[:, 1:], load]), due[:, 0])
 
 
+def streak(rng: Generator) -> Cost:
+    """Loads cost nothing, unless 3 to 5 come in a row."""
+    length = int(rng.integers(3, 6))
+    return 1, lambda run, load: ((run + 1) * load[:, None], 1.0 * (run[:, 0] >= length))
+
+
 def _charged(world: World, cost: Cost, loads: Floats, strength: float) -> World:
     width, advance = cost
 
@@ -409,6 +415,7 @@ HIDDEN: dict[str, Callable[[int], Trial]] = {
     "stock, convex cost": partial(hidden_cost, partial(stock, power=2.0)),
     "stock that ends episodes": partial(learned, patience),
     "delayed cost": partial(hidden_cost, delay),
+    "cost of a streak": partial(hidden_cost, streak),
     "lasting type": partial(learned, lasting_type),
     "lasting type, seen by the behavior policy": partial(
         learned, partial(lasting_type, seen_by_behavior=True)

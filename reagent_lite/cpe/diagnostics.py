@@ -124,6 +124,7 @@ def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None) 
     """
     episodes, rows, layout = problem.episodes, problem.rows, problem.trajectories
     features = zip(episodes.schema.state_features, episodes.states.T, strict=True)
+    columns: list[tuple[str | None, Floats]]
     columns = [(each.name, column) for each, column in features if each.categories is None]
     if history is not None:
         columns += [(None, column) for column in history.T]

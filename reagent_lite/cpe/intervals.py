@@ -199,9 +199,9 @@ def pooled_rare_event_variance(layout: Trajectories, weight: Floats, residual: F
 def memory_remainder_variance(memory: Estimate, unit: Ints) -> float:
     """Extra variance for the effect of hidden state beyond the first order. Ablated.
 
-    It is taken to be half as large as the correction, where that exceeds its own noise.
+    It is taken to be half as large as the correction, where that exceeds two standard errors.
     """
-    return max(memory.value**2 - standard_error(memory, unit) ** 2, 0.0) / 4
+    return max(memory.value**2 - (2 * standard_error(memory, unit)) ** 2, 0.0) / 4
 
 
 def with_model_variance(direct: Estimate, correction: Estimate) -> Estimate:

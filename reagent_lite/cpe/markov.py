@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass, replace
 
+from scipy.special import ndtr
+
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import estimators, intervals, memory
 from reagent_lite.cpe.behavior import Propensities
 from reagent_lite.cpe.estimators import Sample
 from reagent_lite.cpe.fqe import history_features
 from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.memory import Bias, MemoryTerm
 from reagent_lite.cpe.outcomes import Fitted, fit_policies
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import MarkovCheck
 from reagent_lite.settings import Settings
 
-_EASY_TO_FIND = 4.0  # a lift of this many standard errors clears zero 98 times in 100
+_SUGGESTIVE = 2.6  # the z-score that one test in 100 exceeds by chance
 _STRESS_LAGS = 16
 
 
@@ -28,6 +31,7 @@ class Findings:
     """For the memory correction."""
     stressed: tuple[float, float]
     """The lowest and the highest lift that the signs of it allow."""
+    longest_run: int
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ def check_and_refit(
         p_value_without_history=first_p_value,
         memory_lags=lags[0],
         stressed_lift=found[0].stressed,
+        longest_run=found[0].longest_run,
     )
     return Checked([replace(each, memory_lags=lags) for each in targets], behavior, check, history)
 
@@ -99,20 +104,55 @@ def _examine(
     else:
         lift = estimators.mdr(samples[0]) - estimators.logged(behavior.sample(signal))
     margin = abs(lift.value - bar)
-    terms = [memory.memory_terms(behavior.problem, sample) for sample in samples]
-    p_value, reach = memory.scan(
-        [term for each in terms for term in each.all()],
-        tolerance=settings.gate.memory_tolerance * margin,
-        level=settings.gate.markov_level,
-    )
+    tolerance = settings.gate.memory_tolerance * margin
+    aggregated = targets[0].model is not None and targets[0].model.kind == "trees"
+    terms = [memory.memory_terms(behavior.problem, s, aggregated=aggregated) for s in samples]
+    every = [term for of_target in terms for term in of_target]
+    windows = [bias for term in every for bias in term.windows()]
+    singles = [bias for term in every for bias in term.single_lags()]
+    joint = [
+        [b for term in each for b in (*term.runs, *term.closest_histories())] for each in terms
+    ]
+    all_joint = [bias for of_target in joint for bias in of_target]
+    p_value, reach = _test(windows, singles, all_joint, tolerance, settings.gate.markov_level)
+
     lags = _affordable_lags(samples, lift, margin, settings.cpe.min_memory_lags)
-    shifts = _stress(terms, max(lags, _STRESS_LAGS))
-    return Findings(p_value, reach, lags, (lift.value + min(shifts), lift.value + max(shifts)))
+    strongest = max(windows, key=lambda bias: bias.z(tolerance))
+    if strongest.z(tolerance) > _SUGGESTIVE:
+        lags = max(lags, strongest.lags)
+
+    shifts = _first_order_stress(terms, max(lags, _STRESS_LAGS))
+    for sign, of_target in zip((1, -1), joint, strict=False):
+        # These rest on few rows, so most are noise.
+        shifts += [sign * bias.value for bias in of_target if bias.z(tolerance) > _SUGGESTIVE]
+    stressed = lift.value + min(shifts), lift.value + max(shifts)
+    longest_run = min(len(of_target[1].runs) for of_target in terms) + 1
+    return Findings(p_value, reach, lags, stressed, longest_run)
+
+
+def _test(
+    windows: list[Bias], singles: list[Bias], joint: list[Bias], tolerance: float, level: float
+) -> tuple[float, int]:
+    """The p-value of no bias beyond the tolerance, and the lags within which one shows.
+
+    The three groups share the level equally, and so do the tests within each (Bonferroni).
+    """
+
+    def p_value(bias: Bias, group: list[Bias]) -> float:
+        return 3 * len(group) * 2 * float(ndtr(-bias.z(tolerance)))
+
+    # Memory at one lag also shows in every longer window, so only the strongest says how far.
+    strongest = [(max(g, key=lambda bias: bias.z(tolerance)), g) for g in (windows, joint) if g]
+    tests = [(b.lags, p_value(b, group)) for b, group in strongest]
+    tests += [(bias.lags, p_value(bias, singles)) for bias in singles]
+    reach = max((lags for lags, p in tests if p < level), default=0)
+    return min(1.0, *(p for _, p in tests)), reach
 
 
 def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least: int) -> int:
     """Each lag makes the correction safer and wider. Double them while the lift is easy to find.
 
+    A lift as large as the whole interval is found 97 times in 100.
     `lift` is the plain one. It is far more precise than the correction, so choosing by it does not
     favor a correction that happens to be high.
     """
@@ -126,7 +166,8 @@ def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least
         corrected = lift + correction(samples[0], lags)
         if len(samples) == 2:
             corrected -= correction(samples[1], lags)
-        return _EASY_TO_FIND * intervals.standard_error(corrected, layout.unit) <= margin
+        low, high = intervals.bounds(corrected, layout.unit)
+        return high - low <= margin
 
     most = memory.most_lags(layout)
     lags = min(least, most)
@@ -135,14 +176,14 @@ def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least
     return lags
 
 
-def _stress(terms: list[memory.MemoryTerms], lags: int) -> list[float]:
+def _first_order_stress(terms: list[list[MemoryTerm]], lags: int) -> list[float]:
     """How far each term would move the lift, whether or not it is beyond chance.
 
     A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
     fail the check and yet undo the lift. The two precise terms can afford to allow for that by
     counting double.
     """
-    by_target = [[term.over(lags).value for term in each.all()] for each in terms]
+    by_target = [[term.over(lags).value for term in each] for each in terms]
     baseline = by_target[1] if len(terms) == 2 else [0.0, 0.0, 0.0]
     factors = (1, 2, 2)
     return [

@@ -6,143 +6,184 @@ the actions in which the policy differs from the behavior policy. So a hidden tr
 of a user's rewards alike, and does no harm, does not show here.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtr
 
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.estimators import Sample
-from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.weights import Trajectories
 
 _MAX_LAGS = 64
-_MAX_FIT_ROWS = 100_000
+_MAX_RUN = 16
+_MIN_ROWS = 15  # the effective rows on which a joint effect is still measured
+_CLOSEST_SHARE = 0.01
+_RANDOM_FEATURES = 192
+_ROWS_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class Bias:
+    """An estimate of what hidden state within so many lags adds to the policy's value."""
+
+    lags: int
+    value: float
+    error: float
+
+    def z(self, tolerance: float) -> float:
+        """By how many standard errors its size exceeds the tolerance."""
+        return max(abs(self.value) - tolerance, 0.0) / self.error if self.error else 0.0
 
 
 @dataclass(frozen=True)
 class MemoryTerm:
-    """A first-order estimate of the bias: each row's `effect` times the earlier rows' `cause`."""
+    """The rows' weighted residuals, set against the ratios of the actions before them."""
 
     trajectories: Trajectories
-    cause: Floats
-    """[N]: how much more often than the behavior policy the target takes such an action, less 1."""
-    effect: Floats
-    """[N]: the weighted residual."""
+    ratio: Floats
+    """[N]: how many times as often as the behavior policy the target takes such an action."""
+    residual: Floats
+    """[N]: weighted, and with a mean of 0."""
 
-    def over(self, lags: int) -> Estimate:
-        """The term for all the lags up to this one."""
+    def over(self, lags: int) -> Bias:
+        """The first-order effect of all the lags up to this one, as of a stock."""
         layout = self.trajectories
-        earlier = layout.earlier_sum(self.cause, lags)
-        return intervals.mean(layout.sum_by_episode(earlier * self.effect), layout.sample_weight)
+        by_row = layout.earlier_sum(self.ratio - 1, lags) * self.residual
+        total = intervals.mean(layout.sum_by_episode(by_row), layout.sample_weight)
+        return Bias(lags, total.value, intervals.standard_error(total, layout.unit))
 
-    def by_lag(self) -> tuple[Floats, Floats]:
-        """Each single lag's term, undiscounted, and its standard error if there is no memory.
+    def windows(self) -> list[Bias]:
+        """`over` the first 1, 2, 4, ... lags."""
+        return [self.over(lags) for lags in _doubling(1, most_lags(self.trajectories))]
 
-        The products are then uncorrelated, so their variance needs no clustering.
+    def single_lags(self) -> list[Bias]:
+        """Each lag alone and undiscounted, as of a delayed cost.
+
+        Without memory the rows' products are uncorrelated, so the errors are not clustered.
         """
-        layout = self.trajectories
-        effect = self.effect * layout.row_weight / len(layout)
-        effect_squared, cause_squared = effect**2, self.cause**2
-        values, variances = np.zeros((2, most_lags(layout)))
-        for lag in range(1, len(values) + 1):
+        layout, cause, found = self.trajectories, self.ratio - 1, []
+        effect = self.residual * layout.row_weight / len(layout)
+        effect_squared, cause_squared = effect**2, cause**2
+        for lag in range(1, most_lags(layout) + 1):
             too_early = layout.first[layout.lengths >= lag] + lag - 1
             effect[too_early] = effect_squared[too_early] = 0.0
-            values[lag - 1] = effect[lag:] @ self.cause[:-lag]
-            variances[lag - 1] = effect_squared[lag:] @ cause_squared[:-lag]
-        return values, np.sqrt(variances)
+            variance = effect_squared[lag:] @ cause_squared[:-lag]
+            found.append(Bias(lag, float(effect[lag:] @ cause[:-lag]), float(np.sqrt(variance))))
+        return found
 
+    @cached_property
+    def runs(self) -> list[Bias]:
+        """The joint effect of the last 2, 3, ... actions, by the product of their ratios.
 
-@dataclass(frozen=True)
-class MemoryTerms:
-    """One policy's terms, from the most general to the most precise."""
+        Actions that do harm only together barely show to first order. The list ends where too few
+        logged rows follow a run of the policy's actions that long.
+        """
+        layout, found = self.trajectories, []
+        product = layout.previous(self.ratio, first=1.0)
+        for lags in range(2, min(most_lags(layout), _MAX_RUN) + 1):
+            product = layout.previous(self.ratio * product, first=1.0)
+            weight = (product * layout.row_weight)[layout.step >= lags]
+            if not weight.any() or ((weight / weight.sum()) ** 2).sum() > 1 / _MIN_ROWS:
+                break
+            found.append(self._among(lags, product))
+        return found
 
-    general: MemoryTerm
-    of_any_action: MemoryTerm
-    """For an effect that is the same whichever action follows, such as a delayed cost."""
-    of_action_rates: MemoryTerm
-    """For such an effect, if it is also the same in whichever state the action was taken."""
+    def closest_histories(self) -> Iterator[Bias]:
+        """The effect in the few rows whose longer history is most like the policy's.
 
-    def all(self) -> tuple[MemoryTerm, ...]:
-        return self.general, self.of_any_action, self.of_action_rates
+        That is where a cost shows that begins only at a high stock.
+        """
+        layout = self.trajectories
+        share = max(_CLOSEST_SHARE, _MIN_ROWS / len(self.ratio))
+        for lags in _doubling(8, most_lags(layout)) if share < 0.5 else []:
+            likeness = layout.earlier_sum(self.ratio - 1, lags)
+            yield self._among(lags, 1.0 * (likeness >= np.quantile(likeness, 1 - share)))
+
+    def _among(self, lags: int, weight: Floats) -> Bias:
+        """The bias if all rows had the mean residual of the few that these weights pick out."""
+        layout = self.trajectories
+        weight = weight * layout.row_weight
+        weight *= layout.row_weight.sum() / len(layout) / weight.sum()
+        mean = float(weight @ self.residual / weight.sum())
+        scores = np.bincount(layout.unit, layout.sum_by_episode(weight * (self.residual - mean)))
+        # So few rows may happen to be alike, so they are taken to vary at least as all rows do.
+        typical = np.average(self.residual**2, weights=layout.row_weight)
+        variance = max(scores @ scores, typical * (weight @ weight))
+        return Bias(lags, mean * float(weight.sum()), float(np.sqrt(variance)))
 
 
 def most_lags(layout: Trajectories) -> int:
     return min(int(layout.lengths.max()) - 1, _MAX_LAGS)
 
 
-def memory_terms(problem: Problem, sample: Sample) -> MemoryTerms:
+def memory_terms(problem: Problem, sample: Sample, *, aggregated: bool) -> list[MemoryTerm]:
+    """A policy's three terms, from the most general to the most precise.
+
+    The first is for any effect. The second is for one that is the same whichever action follows.
+    The third also takes it to be the same in whichever state the earlier action was taken.
+    `aggregated` says that the value model pools distinct states.
+    """
     layout, marginal = sample.trajectories, sample.marginal
     assert marginal is not None
-    residual, cause = _centered_residual(problem, sample), marginal.step_ratio - 1
-    evenly_weighted = residual * np.average(marginal.state_ratio, weights=layout.row_weight)
-    by_action = _mean_given_action(problem, cause, marginal.state_ratio * layout.row_weight)
-    return MemoryTerms(
-        MemoryTerm(layout, cause, marginal.plain * residual),
-        MemoryTerm(layout, cause, evenly_weighted),
-        MemoryTerm(layout, by_action, evenly_weighted),
-    )
+    mean_ratio = np.average(marginal.state_ratio, weights=layout.row_weight)
+    residuals = np.column_stack([marginal.plain * sample.residual, mean_ratio * sample.residual])
+    weighted, even = _centered_on_state(problem, sample, residuals, nonlinear=aggregated).T.copy()
+    ratio = marginal.step_ratio
+    by_action = _mean_given_action(problem, ratio, marginal.state_ratio * layout.row_weight)
+    return [
+        MemoryTerm(layout, ratio, weighted),
+        MemoryTerm(layout, ratio, even),
+        MemoryTerm(layout, by_action, even),
+    ]
 
 
-def scan(terms: list[MemoryTerm], tolerance: float, level: float) -> tuple[float, int]:
-    """Test that no term exceeds the tolerance.
+def _doubling(first: int, last: int) -> list[int]:
+    """From `first`, doubling, with `last` at the end."""
+    return sorted({min(first << power, last) for power in range(last.bit_length() + 1)})
 
-    A stock shows in the sum of the first 1, 2, 4, ... lags, and a delayed effect in a single lag.
-    The sums and the single lags each get half the level, and share it equally (Bonferroni).
 
-    Returns:
-        The p-value, and the lags within which memory shows at this level (0 if none does).
+def _centered_on_state(
+    problem: Problem, sample: Sample, residuals: Floats, *, nonlinear: bool
+) -> Floats:
+    """The residuals, less their ridge regression on the present state.
+
+    Earlier actions shape that state, so a model's errors in it would pass for memory. A `nonlinear`
+    regression also has random ReLU features (Rahimi and Recht 2008).
     """
-    layout = terms[0].trajectories
-    most = most_lags(layout)
-    windows = np.unique(np.minimum(2 ** np.arange(most.bit_length() + 1), most))
+    assert sample.values is not None and sample.marginal is not None
+    learned = np.column_stack([sample.values.v, np.log1p(sample.marginal.state_ratio.clip(0))])
+    learned = (learned - learned.mean(axis=0)) / learned.std(axis=0).clip(1e-12)
+    count, width = len(residuals), problem.features.shape[1] + 2
+    rng, units = np.random.default_rng(0), min(_RANDOM_FEATURES, count // 50) if nonlinear else 0
+    directions = rng.normal(size=(width, units)) / np.sqrt(width)
+    offsets = rng.normal(size=units)
 
-    def by_window(term: MemoryTerm) -> tuple[Floats, Floats]:
-        sums = [term.over(int(lags)) for lags in windows]
-        errors = [intervals.standard_error(each, layout.unit) for each in sums]
-        return np.array([each.value for each in sums]), np.array(errors)
+    def inputs(part: slice) -> Floats:
+        state = np.hstack([problem.features[problem.rows[part]], learned[part]])
+        return np.hstack([np.ones((len(state), 1)), state, (state @ directions + offsets).clip(0)])
 
-    def z_and_p(by_term: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
-        values, errors = np.array(by_term).swapaxes(0, 1)
-        z = (np.abs(values) - tolerance).clip(0) / np.where(errors > 0, errors, np.inf)
-        two_sided = 2 * ndtr(-z.max(axis=0))
-        return z.max(axis=0), two_sided * 2 * z.size
-
-    z_of_sums, p_of_sums = z_and_p([by_window(term) for term in terms])
-    _, p_of_singles = z_and_p([term.by_lag() for term in terms])
-    reaches = [0, *(1 + np.flatnonzero(p_of_singles < level))]
-    if p_of_sums.min() < level:
-        reaches.append(windows[z_of_sums.argmax()])
-    return float(min(p_of_sums.min(), p_of_singles.min(), 1.0)), int(max(reaches))
-
-
-def _centered_residual(problem: Problem, sample: Sample) -> Floats:
-    """[N]: the residual less its linear fit on the present state.
-
-    Earlier actions shape the state, so a model's errors in that state would pass for memory.
-    """
-    assert sample.values is not None
-    value, residual = sample.values.v, sample.residual
-    value = (value - value.mean()) / (value.std() or 1.0)
-    fit = slice(None, None, 1 + len(value) // _MAX_FIT_ROWS)
-    inputs = np.column_stack([problem.features[problem.rows[fit]], value[fit]])
-    weight = sample.trajectories.row_weight[fit]
-    inputs -= np.average(inputs, axis=0, weights=weight)
-    gram = inputs.T @ (inputs * weight[:, None]) + np.eye(inputs.shape[1])
-    slopes = np.linalg.solve(gram, inputs.T @ (weight * residual[fit]))
-    fitted = (problem.features @ slopes[:-1].astype(np.float32))[problem.rows] + slopes[-1] * value
-    centered: Floats = residual - fitted
-    return centered - np.average(centered, weights=sample.trajectories.row_weight)
+    parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, count, _ROWS_AT_ONCE)]
+    gram, moments = np.eye(1 + width + units), np.zeros((1 + width + units, residuals.shape[1]))
+    gram[0, 0] = 0.0  # the mean is removed in full
+    for part in parts:
+        root_weight = np.sqrt(sample.trajectories.row_weight[part, None])
+        scaled = inputs(part) * root_weight
+        gram += scaled.T @ scaled
+        moments += scaled.T @ (residuals[part] * root_weight)
+    coefficients = np.linalg.solve(gram, moments)
+    return np.vstack([residuals[part] - inputs(part) @ coefficients for part in parts])
 
 
-def _mean_given_action(problem: Problem, values: Floats, weight: Floats) -> Floats:
+def _mean_given_action(problem: Problem, ratio: Floats, weight: Floats) -> Floats:
     """[N]: the weighted mean for the row's action, or a linear fit on the action's features."""
     action = problem.choices.candidates[problem.logged_action[problem.rows]]
     if problem.named_actions:
-        means = np.bincount(action, weight * values) / np.bincount(action, weight).clip(1e-300)
+        means = np.bincount(action, weight * ratio) / np.bincount(action, weight).clip(1e-300)
         return np.asarray(means[action])
     inputs = np.column_stack([np.ones(len(action)), action])
     gram = inputs.T @ (inputs * weight[:, None])
-    return np.asarray(inputs @ np.linalg.lstsq(gram, inputs.T @ (weight * values))[0])
+    return np.asarray(inputs @ np.linalg.lstsq(gram, inputs.T @ (weight * ratio))[0]).clip(0)

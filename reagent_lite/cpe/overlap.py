@@ -14,6 +14,7 @@ from reagent_lite.cpe.diagnostics import BehaviorChecks, WeightSummary
 from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, Support, blocking
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.outcomes import Estimates, Fitted
+from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import EvidenceKind, Reason
 from reagent_lite.settings.evaluation import Gate
 
@@ -24,23 +25,36 @@ def best_evidence(targets: list[Fitted], behavior: BehaviorChecks, gate: Gate) -
     """The kind that assumes the least, among those that the logs support for all the targets."""
     if all(_weights_suffice(target, behavior, gate) for target in targets):
         return "importance_weights"
-    if gate.allow_model_only or targets[0].problem.trajectories.lengths.max() == 1:
-        enough = all(t.effective_sample_size >= gate.min_effective_sample_size for t in targets)
+    least, problem = gate.min_effective_sample_size, targets[0].problem
+    if gate.allow_model_only or problem.trajectories.lengths.max() == 1:
+        enough = all(target.effective_sample_size >= least for target in targets)
         return "importance_weights" if enough else "model"
+    # Marginal weights are the cure for weights that collapse, not for too few episodes.
+    if _logged_sample_size(problem) < least or not any(map(_is_collapsed, targets)):
+        return "model"
     marginal = [target.sample().marginal for target in targets]
-    if all(m and m.effective_sample_size >= gate.min_effective_sample_size for m in marginal):
+    if all(each and each.effective_sample_size >= least for each in marginal):
         return "marginal_weights"
     return "model"
 
 
+def _logged_sample_size(problem: Problem) -> float:
+    """The effective sample size of the behavior policy itself."""
+    weight = problem.trajectories.sample_weight
+    return float(weight.sum() ** 2 / (weight @ weight))
+
+
+def _is_collapsed(target: Fitted) -> bool:
+    return 2 * target.effective_sample_size < _logged_sample_size(target.problem)
+
+
 def _weights_suffice(target: Fitted, behavior: BehaviorChecks, gate: Gate) -> bool:
-    size = target.effective_sample_size
-    if target.weights is None or size < gate.min_effective_sample_size:
+    if target.weights is None or target.effective_sample_size < gate.min_effective_sample_size:
         return False
-    # Uneven weights can look sufficient just because the logs lack the episodes that would have the
-    # largest. Then their mean falls short of 1. Even weights that do so have wrong propensities.
-    if 2 * size > len(target.problem.scored):
+    if not _is_collapsed(target):
         return True
+    # Uneven weights can look sufficient just because the logs lack the episodes that would have the
+    # largest. Then their mean falls short of 1.
     weights = diagnostics.summarize_weights(target.weights)
     return weights.mean.value > 1 or not _mean_weight_is_off(target, weights, behavior, gate)
 
@@ -177,7 +191,9 @@ def _markov(evidence: Evidence) -> Iterator[Reason]:
         yield Reason(
             code="marginal_weights",
             text=f"{because} That assumes that {seen} hold all that matters of the past. The logs "
-            f"do not contradict it, and it is corrected for the last {check.memory_lags} actions.",
+            f"do not contradict it, and the headline is corrected for the last {check.memory_lags} "
+            f"actions one by one. Harm that takes more than {check.longest_run} of the policy's "
+            "actions in a row may be too rare in the logs to show.",
         )
 
 

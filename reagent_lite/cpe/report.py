@@ -81,6 +81,8 @@ class MarkovCheck(_Part):
     """The earlier steps that `mdr_memory` corrects for."""
     stressed_lift: tuple[float, float]
     """The least and the most that the lift comes to, if faint signs of hidden state are real."""
+    longest_run: int
+    """The most actions of the policy in a row whose joint effect the logs show; 16 at most."""
 
 
 class Diagnostics(_Part):

@@ -138,7 +138,7 @@ class ImportanceWeights:
     @cached_property
     def step_ratio(self) -> Floats:
         """[N]: the ratio of this row alone, capped so that its powers do not overflow."""
-        return np.exp(self.log_ratio.clip(max=_MAX_LOG_RATIO))
+        return np.exp(np.minimum(self.log_ratio, _MAX_LOG_RATIO))
 
     @cached_property
     def log_total(self) -> Floats:

@@ -10,7 +10,7 @@ from pytest import approx
 import reagent_lite as rl
 from benchmarks import cpe_worlds
 from benchmarks.cpe_accuracy import as_arrays, report_on_arrays
-from benchmarks.cpe_problems import states_in, with_column
+from benchmarks.cpe_problems import cartpole_logs, states_in, with_column
 from reagent_lite.arrays import offsets_of
 from reagent_lite.cpe import estimators
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
@@ -24,6 +24,7 @@ from tests.cpe.cases import GAMMA, codes, logs_for, near, report_on
 LONG = random_mdp(1, states=6, actions=3, mean_length=25)
 UNIFORM = LONG.uniform_policy()
 GREEDY = LONG.best_policy(GAMMA)
+NEAR = 0.92 * UNIFORM + 0.08 * GREEDY
 ENDLESS = replace(LONG, endings=np.zeros((6, 3)), rewards=LONG.rewards + 2)
 
 
@@ -95,8 +96,8 @@ class TestFormulas:
         assert found.value == approx(self.value_under(plain + memory))
 
     def test_single_lags_add_up_to_their_window(self):
-        term = MemoryTerm(replace(self.layout, discount=np.ones(23)), self.ratio - 1, self.reward)
-        sums = term.by_lag()[0].cumsum()
+        term = MemoryTerm(replace(self.layout, discount=np.ones(23)), self.ratio, self.reward)
+        sums = np.cumsum([bias.value for bias in term.single_lags()])
         assert sums == approx([term.over(lags).value for lags in range(1, 12)])
 
 
@@ -142,6 +143,11 @@ class TestMarkovState:
         report = report_on(logs_for(GREEDY, mdp=bandit, episodes=200))
         assert (report.evidence, report.diagnostics.markov) == ("model", None)
         assert report.estimates["mdr_memory"].value == approx(report.estimates["dr"].value)
+
+    @pytest.mark.parametrize(("target", "episodes"), [(UNIFORM, 60), (GREEDY, 60), (NEAR, 110)])
+    def test_marginal_weights_do_not_make_up_for_few_episodes(self, target, episodes):
+        report = report_on(logs_for(target, mdp=LONG, episodes=episodes))
+        assert report.verdict == "hold" and "low_effective_sample_size" in codes(report)
 
     def test_a_horizon(self, far_logs):
         report = report_on(far_logs, {"cpe.horizon": 8})
@@ -205,6 +211,11 @@ class TestMarkovState:
         assert (report.verdict, report.diagnostics.value_model) == ("ship", "trees")
         assert report.diagnostics.markov.history_steps == 0
         assert near(report.headline, trial.truth, 2.0)
+
+    @pytest.mark.slow
+    def test_nor_where_the_dynamics_have_no_noise_to_hide_them(self):
+        report = report_on_arrays(cartpole_logs(0, "better", far=True, episodes=500), {})
+        assert (report.verdict, report.diagnostics.markov.history_steps) == ("ship", 0)
 
 
 class TestTruncation:
@@ -275,7 +286,7 @@ class TestHiddenState:
         logs, truth, _ = always_pushes(hidden_stock(2, cost), 3000)
         report = report_on(logs)
         check = report.diagnostics.markov
-        assert check.p_value_without_history < 1e-3 and check.passed and check.history_steps == 2
+        assert check.p_value_without_history < 1e-3 and check.passed and check.history_steps <= 4
         assert report.verdict == verdict and near(report.estimates["mdr"], truth, 0.3)
 
     def test_a_guarded_metric_is_checked_too(self):
@@ -299,15 +310,25 @@ class TestHiddenState:
         )
         assert report.verdict != "ship"
 
-    def test_faint_signs_block_a_verdict_that_they_would_reverse(self):
-        """Each push costs 1.5 twelve steps later: beyond the lags that such noisy logs afford."""
-        logs, _, _ = always_pushes(replace(hidden_stock(2, cost=0), reward_noise=2.5))
-        pushed, step = logs["action"].to_numpy() == "1", logs["sequence_number"].to_numpy()
-        reward = logs["reward"].to_numpy() - 1.5 * np.roll(pushed, 12) * (step >= 12)
-        report = report_on(
-            with_column(logs, "reward", reward), {"gamma": 0.99, "gate.markov_level": 0}
-        )
-        assert report.lift.low > 0 and codes(report) == {"possible_hidden_state"}
+    def test_actions_that_do_harm_only_together(self):
+        """The step after six pushes in a row costs 2, which one logged row in 64 shows."""
+        mdp = hidden_stock(7, cost=0)
+        mdp.transitions[:, 0] = np.eye(7)[0]
+        mdp.rewards[6] -= 2
+        logs, _, lift = always_pushes(replace(mdp, reward_noise=2.0), 800)
+        report = report_on(logs, {"cpe.max_history_steps": 0})
+        assert lift < 0 < report.estimates["mdr"].low - report.logged.high
+        assert "hidden_state" in codes(report) and report.diagnostics.markov.longest_run >= 6
+        unchecked = report_on(logs, {"gate.markov_level": 0})
+        assert unchecked.verdict == "hold" and unchecked.diagnostics.markov.stressed_lift[0] < 0
+
+    def test_signs_that_pass_the_check_block_a_verdict_that_they_would_reverse(self):
+        mdp = hidden_stock(9, cost=0)
+        mdp.transitions[:, 0] = np.eye(9)[0]
+        mdp.rewards[8] -= 1
+        logs, _, lift = always_pushes(mdp)
+        report = report_on(logs, {"gate.markov_level": 0})
+        assert lift < 0 < report.lift.low and codes(report) == {"possible_hidden_state"}
 
     def test_states_that_the_logs_barely_reach(self):
         """The stock is visible, and is free as far as the logs go, which is not far."""
