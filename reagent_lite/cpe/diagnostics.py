@@ -190,7 +190,7 @@ def _never_taken(
         return never
     if distribution is not None:
         duplicates = problem.duplicates
-        never |= (duplicates.add_up(distribution) if duplicates else distribution) == 0
+        never |= (duplicates.sum_copies(distribution) if duplicates else distribution) == 0
     if propensities.source == "logged":
         deterministic = np.zeros(len(episodes.states), dtype=bool)
         deterministic[: episodes.rows] = episodes.propensity >= 1

@@ -26,7 +26,7 @@ class Duplicates:
     in_row: Bools
     """[N]: the row lists some candidate more than once."""
 
-    def add_up(self, probabilities: Floats) -> Floats:
+    def sum_copies(self, probabilities: Floats) -> Floats:
         """From a probability for each listed candidate to one for each distinct one."""
         return np.bincount(self.merged_index, probabilities).astype(np.float64)
 

@@ -157,12 +157,14 @@ def _behavior_policy(evidence: Evidence) -> Iterator[Reason]:
         )
     if propensities.source == "estimated":
         accepted = evidence.gate.allow_estimated_propensities
-        mend = "Log action_probability, or set gate.allow_estimated_propensities=true."
+        advice = "Log action_probability, or set gate.allow_estimated_propensities=true."
+        if accepted:
+            advice = "You accepted this risk."
         yield blocking(
             "estimated_propensities",
             f"The propensities were estimated from the features, since {propensities.fault}. If "
             "the behavior policy used anything else that affects the reward, every estimate is "
-            f"biased, and no check can show it. {'You accepted this risk.' if accepted else mend}",
+            f"biased, and no check can show it. {advice}",
             unless=accepted,
         )
     elif propensities.source == "none":
@@ -190,11 +192,11 @@ def _value_model(evidence: Evidence) -> Iterator[Reason]:
             "have a value, and a truncated episode is not continued. Gather more episodes.",
         )
     if evidence.kind == "model":
-        mend = "Confirm it with a small live test, or set gate.allow_model_only=true."
+        advice = "Confirm it with a small live test, or set gate.allow_model_only=true."
         yield blocking(
             "model_only",
             "The headline rests on the value model alone, and its interval does not cover that "
-            f"model's bias. {'You accepted this risk.' if gate.allow_model_only else mend}",
+            f"model's bias. {'You accepted this risk.' if gate.allow_model_only else advice}",
             unless=gate.allow_model_only,
         )
     if not evidence.converged:
@@ -232,7 +234,7 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
     wdr = found["wdr"]
     # If the model is as wrong after truncation as before, this gap moves WDR by half its error.
     tolerable = intervals.standard_error(wdr, unit) / 2 / max(evidence.bootstrapped_share, 1e-12)
-    for name, margin, mend in (
+    for name, margin, advice in (
         ("wips", 0.01 * abs(wdr.value), "Check action_probability, and log with more exploration."),
         ("dm", tolerable, "That model also continues the truncated episodes. Log longer ones."),
     ):
@@ -240,7 +242,7 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
             yield blocking(
                 "estimators_disagree",
                 f"{name.upper()} ({found[name].value:.4g}) and WDR ({wdr.value:.4g}) differ by "
-                f"more than chance. {mend}",
+                f"more than chance. {advice}",
             )
 
 

@@ -14,6 +14,7 @@ from scipy.special import ndtri, stdtrit
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe.report import Interval
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
+from reagent_lite.pages import UNBOUNDED
 
 LEVEL = 0.95
 DIAGNOSTIC_LEVEL = 0.999
@@ -111,7 +112,7 @@ def interval(
     if least <= estimate.value <= most:
         low, high = max(low, least), min(high, most)
     if not np.isfinite(high - low):  # one unit and an unbounded return; JSON has no infinity
-        low, high = max(low, -_LARGEST), min(high, _LARGEST)
+        low, high = max(low, -UNBOUNDED), min(high, UNBOUNDED)
     return Interval(value=estimate.value, low=low, high=high)
 
 

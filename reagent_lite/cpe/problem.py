@@ -223,7 +223,7 @@ def build_problem(
     duplicates = find_duplicates(episodes)
     if duplicates:
         episodes = duplicates.merged
-        policies = [duplicates.add_up(np.asarray(policy)) for policy in policies]
+        policies = [duplicates.sum_copies(np.asarray(policy)) for policy in policies]
     if episodes.choices is None:
         rng = np.random.default_rng(settings.seed)
         choices, matrices = _sample_candidates(episodes, policies, rng)

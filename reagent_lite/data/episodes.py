@@ -86,6 +86,7 @@ class Episodes:
             known = np.isfinite(self.time_diff)
             median = np.median(self.time_diff[known]) if known.any() else time_unit
             steps = np.where(known, self.time_diff, median) / time_unit
+            steps = steps.clip(0)  # a clock that was set back must not give a discount above 1
         return np.where(self.next_state >= 0, gamma**steps, 0.0)
 
     def states_of(self, episodes: Ints) -> Ints:

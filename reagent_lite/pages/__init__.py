@@ -18,8 +18,15 @@ def embed(page: str, height: int = 720) -> str:
     return f'<iframe sandbox title="Report" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
+UNBOUNDED = 1e100
+"""Stands for infinity, which JSON lacks, at the end of an interval."""
+
+
 def format_together(*numbers: float) -> list[str]:
     """Numbers to the same decimal place, with enough digits to tell them apart."""
+    if any(abs(number) >= UNBOUNDED for number in numbers):
+        ends = {-UNBOUNDED: "-inf", UNBOUNDED: "inf"}
+        return [ends.get(number, f"{number:.3g}") for number in numbers]
     size = max(map(abs, numbers))
     if size == 0:
         return ["0"] * len(numbers)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import MethodType
+from typing import cast
 
 import numpy as np
 
@@ -186,17 +188,17 @@ def _source(policy: PolicyLike, role: str, name: str | None = None) -> Source:
         return BundleSource(Bundle(policy))
     if isinstance(policy, Policy):
         return BundleSource(policy.bundle)
-    if isinstance(owner := getattr(policy, "__self__", None), Policy):
-        # `Policy.probabilities` is that bundle too, and the bundle lists its training episodes.
-        return BundleSource(owner.bundle)
+    if isinstance(policy, MethodType) and policy.__func__ is Policy.probabilities:
+        # That method is the bundle too, and the bundle lists its training episodes.
+        return _source(cast(Policy, policy.__self__), role)
     if callable(policy):
         return FunctionSource(policy, name)
-    mend = (
+    advice = (
         " For a fitted model, pass its method: model.predict." if hasattr(policy, "predict") else ""
     )
     raise InputError(
         f"The {role} must be a bundle's path, a Policy or a function, not a "
-        f"{type(policy).__name__}.{mend}"
+        f"{type(policy).__name__}.{advice}"
     )
 
 

@@ -200,3 +200,10 @@ def test_a_loaded_policy_and_its_probabilities_equal_its_path(transitions, tmp_p
         transitions, policy=lambda frame: loaded.probabilities(frame), settings=SETTINGS
     )
     assert as_function.estimates["dr"].value == approx(by_path.estimates["dr"].value)
+
+    class Overridden(rl.Policy):
+        def probabilities(self, frame):
+            return pd.DataFrame(BEHAVIOR[frame["state"]])  # whole numbers arrive as integers
+
+    own = rl.evaluate(transitions, policy=Overridden(path).probabilities, settings=SETTINGS)
+    assert own.lift.value == approx(0, abs=1e-9) and own.model_version is None

@@ -125,5 +125,6 @@ def test_the_terminal_keeps_text_as_it_is(report, capsys):
 def test_numbers_show_enough_digits_to_differ():
     assert format_together(663.71, 662.4, 665.1) == ["663.7", "662.4", "665.1"]
     assert format_together(0.0031894, 0.0011, 0.0083) == ["0.00319", "0.00110", "0.00830"]
+    assert format_together(2.5, -1e100, 1e100) == ["2.5", "-inf", "inf"]
     assert format_together(-1e-9, -1, 1) == ["0.00", "-1.00", "1.00"]
     assert format_together(3e40, 0, 5e40) == ["3e+40", "0", "5e+40"]

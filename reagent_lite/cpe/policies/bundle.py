@@ -61,26 +61,26 @@ class BundleSource(Source):
         """The bundle's inputs that the logs lack. Logs of some other problem are refused."""
         inputs, policy = self.bundle.manifest.inputs, f"The policy in {self.bundle.folder}"
         space = inputs.action_space
-        mend = "Give the logs of the problem that it was trained on, with the same column settings."
+        advice = "Give the logs of the problem that it was trained on, with the same settings."
         if space.kind != logs.action_kind:
             raise InputError(
                 f"{policy} takes {space.kind} actions, and the logs hold {logs.action_kind} "
-                f"ones. {mend}"
+                f"ones. {advice}"
             )
         if space.names and not set(space.names) & set(logs.actions):
             raise InputError(
-                f"{policy} knows none of the logged actions, such as {logs.actions[0]!r}. {mend}"
+                f"{policy} knows none of the logged actions, such as {logs.actions[0]!r}. {advice}"
             )
         action_features = {feature.name for feature in space.features}
         if not space.finite and action_features != set(logs.action_features):
             raise InputError(
                 f"{policy} sets {sorted(action_features)}, and the logged actions "
-                f"{sorted(logs.action_features)}. {mend}"
+                f"{sorted(logs.action_features)}. {advice}"
             )
         missing = [f.name for f in inputs.state_features if f.name not in logs.state_features]
         if missing and len(missing) == len(inputs.state_features):
             raise InputError(
-                f"{policy} needs features that the logs lack, such as {missing[0]!r}. {mend}"
+                f"{policy} needs features that the logs lack, such as {missing[0]!r}. {advice}"
             )
         return missing + sorted(action_features - set(logs.action_features))
 

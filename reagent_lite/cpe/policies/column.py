@@ -41,8 +41,10 @@ class ColumnSource(Source):
             )
         if not self.columns(dataset):
             known = {*dataset.columns, *(name.partition(".")[0] for name in dataset.columns)}
-            mend = suggest(self.name, known, "Add it, with the policy's probabilities or actions.")
-            raise InputError(f"The logs have no column {self.name!r} for --target-column. {mend}")
+            advice = suggest(
+                self.name, known, "Add it, with the policy's probabilities or actions."
+            )
+            raise InputError(f"The logs have no column {self.name!r} for --target-column. {advice}")
         return []
 
     def columns(self, dataset: Dataset) -> list[str]:

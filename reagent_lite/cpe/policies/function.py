@@ -45,15 +45,15 @@ class FunctionSource(Source):
     def check(self, dataset: Dataset) -> list[Reason]:
         kind = dataset.manifest.table.action_kind
         if kind != "discrete":
-            mend = "Evaluate a bundle"
+            advice = "Evaluate a bundle"
             if kind == "parametric":
-                mend += (
+                advice += (
                     ", or add a column with its probabilities, as a list in the order of "
                     "possible_actions, and name that as target_column"
                 )
             raise InputError(
                 f"A function chooses among named actions, and these logs have {kind} actions, "
-                f"so {self.name!r} cannot be evaluated on them. {mend}."
+                f"so {self.name!r} cannot be evaluated on them. {advice}."
             )
         listed = dataset.manifest.settings.get("columns.state_features")
         self._feature_order = listed if isinstance(listed, list) else ()
@@ -99,6 +99,10 @@ class FunctionSource(Source):
             column.chunks + table["next_state_features"].take(final_rows).chunks
         )
         frame = pa.table(structs.flatten(), names=structs.type.names).to_pandas()
+        for name, values in frame.select_dtypes("float64").items():
+            # Transitions store every number as a float, but a rule may index or match by one.
+            if ((values == values.round()) & (values.abs() < 2**53)).all():
+                frame[name] = values.astype("int64")
         listed = [name for name in self._feature_order if name in frame.columns]
         return frame[list(dict.fromkeys([*listed, *frame.columns]))]
 
