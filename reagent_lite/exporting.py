@@ -17,7 +17,7 @@ from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration
 from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.data.choices import Choices
+from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.normalization import Normalization
@@ -78,7 +78,7 @@ def check_export(
     policy: PolicyNetwork, bundle: Bundle, states: Floats, choices: Choices | None
 ) -> None:
     """Compare every output on the logged rows, on one row alone, and with all features missing."""
-    first = None if choices is None else choices.take(np.array([0]))
+    first = take_choices(choices, np.array([0]))
     cases = [(states, choices), (states[:1], first), (np.full_like(states[:1], np.nan), first)]
     for case in cases:
         outputs = policy.output_names, policy.outputs(*case), bundle.outputs(*case)

@@ -20,3 +20,8 @@ class Choices:
     def take(self, states: Ints) -> "Choices":
         positions, offsets = take_groups(self.offsets, states)
         return Choices(offsets, self.candidates[positions])
+
+
+def take_choices(choices: Choices | None, states: Ints) -> Choices | None:
+    """`Choices.take` for any action space. Continuous actions have no choices."""
+    return None if choices is None else choices.take(states)

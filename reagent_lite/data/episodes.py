@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Hashes, Ints, owners_of, take_groups
-from reagent_lite.data.choices import Choices
+from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.schema import Schema
 
 
@@ -113,7 +113,7 @@ class Episodes:
             reward=self.reward[rows],
             metrics={name: values[rows] for name, values in self.metrics.items()},
             propensity=self.propensity[rows],
-            choices=None if self.choices is None else self.choices.take(states),
+            choices=take_choices(self.choices, states),
             action_index=None if self.action_index is None else self.action_index[rows],
             action_values=None if self.action_values is None else self.action_values[rows],
             sample_weight=None if self.sample_weight is None else self.sample_weight[episodes],

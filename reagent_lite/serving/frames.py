@@ -4,14 +4,14 @@ This is the one serving module that imports pandas. It is loaded on first use.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from reagent_lite.arrays import Floats, Ints, offsets_of, owners_of
+from reagent_lite.arrays import Floats, Ints, offsets_of, owners_of, take_groups
 from reagent_lite.data.actions import Discrete
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.values import is_list
@@ -39,22 +39,24 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
     states = _encode_states(model.encoder.states, frame)
     if possible_actions is None and "possible_actions" in frame.columns:
         possible_actions = frame["possible_actions"]
-    candidates, list_of_row = _encode_candidates(model, frame, possible_actions)
+    lists, list_of_row = _encode_candidates(model, frame, possible_actions)
 
-    widest = int(np.diff(candidates.offsets).max(initial=1))
-    columns = list(space.names) if isinstance(space, Discrete) else range(widest)
+    columns: Sequence[str | int]
+    if isinstance(space, Discrete):
+        columns, column_of_candidate = space.names, lists.candidates
+    else:
+        columns = range(np.diff(lists.offsets).max(initial=1))
+        first_of_list = lists.offsets[owners_of(lists.offsets)]
+        column_of_candidate = np.arange(len(first_of_list)) - first_of_list
     table = np.zeros((len(frame), len(columns)))
     step = max(CANDIDATES_PER_INFERENCE // len(columns), 1)
     for start in range(0, len(frame), step):
         rows = slice(start, start + step)
-        choices = candidates.take(list_of_row[rows])
+        taken, offsets = take_groups(lists.offsets, list_of_row[rows])
+        choices = Choices(offsets, lists.candidates[taken])
         q_values, probabilities = model.bundle.score(states[rows], choices)
         model.check_finite(q_values.sum() + probabilities.sum())
-        owners = owners_of(choices.offsets)
-        if isinstance(space, Discrete):
-            table[start + owners, choices.candidates] = probabilities
-        else:
-            table[start + owners, np.arange(len(owners)) - choices.offsets[owners]] = probabilities
+        table[start + owners_of(offsets), column_of_candidate[taken]] = probabilities
     return pd.DataFrame(table, index=frame.index, columns=columns)
 
 

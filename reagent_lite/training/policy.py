@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import Exploration, SquashedNormal, bcq_filter, probabilities
 from reagent_lite.data.actions import Continuous
-from reagent_lite.data.choices import Choices
+from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.training.algorithms import make_algorithm
 from reagent_lite.training.batch import Candidates
 from reagent_lite.training.encoder import EncoderFactory
@@ -64,7 +64,7 @@ class PolicyNetwork(nn.Module):
         parts = []
         for start in range(0, len(states), size):
             chunk = np.arange(start, min(start + size, len(states)))
-            chunk_choices = None if choices is None else choices.take(chunk)
+            chunk_choices = take_choices(choices, chunk)
             outputs = self(**self.arguments(states[chunk], chunk_choices))
             arrays = (output.double().numpy() for output in outputs)
             parts.append([self.inputs.space.select_outputs(each, chunk_choices) for each in arrays])

@@ -6,26 +6,38 @@ unbiased; a safeguard matters only where the behavior policy was narrow. So what
 leave open is tried, and off-policy evaluation on the validation episodes chooses.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous, Discrete
+from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 
-ALGORITHMS: dict[ActionKind, tuple[str, ...]] = {
-    "discrete": ("dqn", "rainbow"),
-    "parametric": ("parametric_dqn", "dqn", "rainbow"),
-    "continuous": ("td3", "sac", "ddpg"),
-}
-"""What each kind of action can be trained with; the first is the default."""
-
 _ARCHITECTURE = ("algorithm", "hidden", "dueling", "head", "atoms")
 _DEFAULT_ATOMS = {"scalar": 1, "c51": 51, "qr": 16, "iqn": 8}
 _MULTI_STEP = 4
+
+
+class _Defaults(NamedTuple):
+    """What depends on the action space alone."""
+
+    algorithms: tuple[str, ...]
+    """Those that can learn such actions. The first is the default."""
+    dueling: bool
+    """It needs a fixed set of actions, so where it is not the default it cannot be set."""
+    online_n_step: int
+
+
+_BY_SPACE: dict[ActionKind, _Defaults] = {
+    "discrete": _Defaults(("dqn", "rainbow"), dueling=True, online_n_step=_MULTI_STEP),
+    "parametric": _Defaults(
+        ("parametric_dqn", "dqn", "rainbow"), dueling=False, online_n_step=_MULTI_STEP
+    ),
+    "continuous": _Defaults(("td3", "sac", "ddpg"), dueling=False, online_n_step=1),
+}
 
 
 class Recipe(BaseModel, frozen=True):
@@ -72,11 +84,11 @@ class Recipe(BaseModel, frozen=True):
 
     @property
     def _is_actor_critic(self) -> bool:
-        return self.algorithm in ALGORITHMS["continuous"]
+        return self.algorithm in _BY_SPACE["continuous"].algorithms
 
 
 def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
-    allowed = ALGORITHMS[space.kind]
+    allowed = _BY_SPACE[space.kind].algorithms
     if settings.algorithm == "auto":
         return allowed[0]
     if settings.algorithm not in allowed:
@@ -90,7 +102,7 @@ def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
 def make_recipe(settings: Settings, space: ActionSpace, **defaults: Any) -> Recipe:
     """The algorithm's defaults, overridden by the caller's, overridden by the settings."""
     algorithm = choose_algorithm(settings, space)
-    values: dict[str, Any] = {"algorithm": algorithm, "dueling": isinstance(space, Discrete)}
+    values: dict[str, Any] = {"algorithm": algorithm, "dueling": _BY_SPACE[space.kind].dueling}
     if algorithm == "rainbow":
         values |= {"head": "c51", "prioritized": True}
     values |= defaults | _fixed_by(settings)
@@ -164,7 +176,7 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
 
 def online_recipe(settings: Settings, space: ActionSpace, earlier: Recipe | None) -> Recipe:
     """Recent transitions come from the policy itself, so multi-step returns have little bias."""
-    n_step = _MULTI_STEP if space.finite else 1
+    n_step = _BY_SPACE[space.kind].online_n_step
     defaults = {"steps": 20_000, "n_step": n_step, "weight_decay": 0.05}
     if earlier:
         return warm_start_recipe(earlier, settings, space, **defaults, learning_rate=3e-4)
@@ -212,7 +224,7 @@ def _fixed_by(settings: Settings) -> dict[str, Any]:
 
 
 def _check_compatible(recipe: Recipe, space: ActionSpace) -> None:
-    is_misapplied = {"network.dueling": recipe.dueling and not isinstance(space, Discrete)}
+    is_misapplied = {"network.dueling": recipe.dueling and not _BY_SPACE[space.kind].dueling}
     if not space.finite:
         is_misapplied |= {
             "network.head": recipe.head != "scalar",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.manifest import SEEN_FILE, checksum
-from reagent_lite.data.choices import Choices
+from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError, newer_format, reporting_full_disk
 from reagent_lite.output import PathLike, atomic_file, atomic_folder, remove_leftovers
@@ -61,7 +61,7 @@ class Draft:
 def probe_of(sample: Episodes) -> tuple[Floats, Choices | None]:
     """A few logged states, on which every export is checked."""
     kept = np.unique(np.linspace(0, len(sample.states) - 1, _PROBE_STATES).astype(np.int64))
-    return sample.states[kept], None if sample.choices is None else sample.choices.take(kept)
+    return sample.states[kept], take_choices(sample.choices, kept)
 
 
 def is_run(folder: Path) -> bool:
