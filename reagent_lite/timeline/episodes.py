@@ -2,7 +2,7 @@
 
 Each view adds columns to the one before it, and none removes a row:
 
-    decisions -> rewarded -> screened -> linked -> ended -> result
+    decisions -> rewarded -> compared -> screened -> neighbors -> linked -> ended -> result
 
 decisions.py makes `decisions`, and feedback.py makes `rewarded`.
 """

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import time, timedelta
 from pathlib import Path
 
 import pandas as pd
@@ -98,6 +99,7 @@ def test_one_step_rows_with_candidates_get_the_same_ids(both, tmp_path):
     rows = [
         {
             "state_features.n": n % 9,
+            "state_features.city": ["Oslo", "NULL", "none"][n % 3],
             "action": offers[n % 2],
             "possible_actions": offers,
             "reward": n,
@@ -195,6 +197,16 @@ def test_vectors_and_structs_in_parquet(both, tmp_path):
     assert table.action_kind == "continuous"
 
 
+def test_a_carried_column_of_a_type_that_spark_lacks_does_not_stop_it(spark, tmp_path):
+    carried = {"opens": [time(9, 30)], "wait": timedelta(seconds=2), "nothing": [None]}
+    table = as_table([row("e", 0, shop=carried)])
+    table = table.append_column("count", pa.array([2**63], pa.uint64()))
+    build_timeline(write(tmp_path / "logs.parquet", table), tmp_path / "out", engine="spark")
+    (found,) = read(tmp_path / "out")
+    assert found["shop"] == {"opens": ["09:30:00.000000"], "wait": 2, "nothing": [None]}
+    assert found["count"] == 2**63
+
+
 def test_another_thread_leaves_the_callers_session_running(spark, tmp_path):
     logs = write(tmp_path / "logs.parquet", [{"no": "logs"}])
     with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match="no column"):
@@ -204,7 +216,7 @@ def test_another_thread_leaves_the_callers_session_running(spark, tmp_path):
 
 def test_an_old_version_is_refused_by_name(pyspark, spark, tmp_path, monkeypatch):
     logs = write(tmp_path / "logs.parquet", episode("e", 1))
-    monkeypatch.setattr(type(spark), "version", "3.5.1")
+    monkeypatch.setattr(spark, "version", "3.5.1")
     with pytest.raises(InputError, match=r"needs Spark 4\.0 or later, and this is Spark 3\.5\.1"):
         build_timeline(logs, tmp_path / "out", engine="spark")
     monkeypatch.setattr(pyspark, "__version__", "3.4.0")

@@ -7,19 +7,30 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from reagent_lite.data.values import MISSING_WORDS
 from reagent_lite.timeline.decisions import metric_columns, summarized
-from reagent_lite.timeline.dialect import case, double, null
+from reagent_lite.timeline.dialect import case, null
 from reagent_lite.timeline.fingerprint import summary_sql
 from reagent_lite.timeline.ingest.arrays import is_list, standard
 from reagent_lite.timeline.ingest.columns import ID_ROLES, Layout
 from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import FeatureType
-from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, map_value, typed
+from reagent_lite.timeline.spark.values import SQL, Reader, Value, any_of, map_value, one_of, typed
 
 _SQL_TYPES = {"number": "DOUBLE", "boolean": "BOOLEAN", "text": "STRING"}
 
 
 class NotPlain(Exception):
     """The source needs the rules of the DuckDB ingest."""
+
+
+def without_times(arrow: pa.DataType) -> pa.DataType:
+    """The type with text in place of each time of day, which Spark has no type for."""
+    if pa.types.is_struct(arrow):
+        return pa.struct([(field.name, without_times(field.type)) for field in arrow])
+    if pa.types.is_map(arrow):
+        return pa.map_(without_times(arrow.key_type), without_times(arrow.item_type))
+    if is_list(arrow):
+        return pa.list_(without_times(arrow.value_type))
+    return pa.string() if pa.types.is_time(arrow) else arrow
 
 
 def spark_type(arrow: pa.DataType) -> str:
@@ -77,9 +88,6 @@ class Converter:
             values |= self._read(("possible_actions", "possible_next_actions"), self._candidates)
         if plan.has("action_probabilities"):
             values |= self._read(("action_probabilities",), self._probabilities)
-        if constant := plan.settings.logs.action_probability:
-            logged = values.get("action_probability", "NULL")
-            values["action_probability"] = f"coalesce({logged}, {double(constant)})"
         return self._finish(values, plan.schema)
 
     def _finish(self, values: dict[str, str], schema: pa.Schema) -> dict[str, str]:
@@ -89,7 +97,8 @@ class Converter:
             self._reader.absent(self._columns[self._layout.single[role]])
         # Parquet needs a type even for a column of nulls.
         fields = (field for field in schema if not pa.types.is_null(field.type))
-        return {field.name: null(spark_type(field.type)) for field in fields} | values
+        nulls = {field.name: null(spark_type(without_times(field.type))) for field in fields}
+        return nulls | values
 
     def _read(self, roles: Collection[str], read: Callable[[Value], str]) -> dict[str, str]:
         """The roles that the source has as single columns."""
@@ -178,8 +187,18 @@ class Converter:
                 fields.append(reader.boolean(leaves[name], or_bit=False))
             else:
                 inferred = name not in self._plan.settings.logs.feature_types
-                fields.append(reader.category(leaves[name], self._missing, inferred=inferred))
+                value = self._without_gaps(reader, leaves[name])
+                fields.append(reader.category(value, self._missing, inferred=inferred))
         return fields
+
+    def _without_gaps(self, reader: Reader, value: Value) -> Value:
+        """Null for the words that mark a missing category. Only all rows can tell if NA is one."""
+        words = self._plan.settings.logs.missing
+        if words is None:
+            words = [word for word in MISSING_WORDS if word != "NA"]
+        if not value.is_csv or not words:
+            return value
+        return Value(reader.named(case((f"NOT {one_of(value.sql, words)}", value.sql))), "csv")
 
     def _candidates(self, value: Value) -> str:
         types = self._plan.action_features

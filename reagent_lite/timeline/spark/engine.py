@@ -44,6 +44,7 @@ from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.ingest.sources import Inputs
 from reagent_lite.timeline.ingest.typed_table import TypedTable, in_parallel, ingest
 from reagent_lite.timeline.local.engine import query_files, summary_columns
+from reagent_lite.timeline.spark.convert import without_times
 from reagent_lite.timeline.spark.filesystems import Entry
 from reagent_lite.timeline.spark.scan import FLAGGED, Scan, can_read
 from reagent_lite.timeline.spark.session import open_session
@@ -52,10 +53,10 @@ from reagent_lite.timeline.spark.storage import Storage
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`))*")
 # The driver reads a few columns of so many rows in less time than Spark needs for another job.
 _DRIVER_ROWS = 10_000_000
-# Dictionaries and statistics of measured numbers cost much time and save little.
 _PARQUET_OPTIONS = {
     "parquet.block.row.count.limit": str(ROW_GROUP_ROWS),
     "mapreduce.fileoutputcommitter.marksuccessfuljobs": "false",
+    # Dictionaries and statistics of measured numbers cost much time and save little.
     "parquet.enable.dictionary": "false",
     "parquet.column.statistics.enabled": "false",
     "parquet.size.statistics.enabled": "false",
@@ -203,8 +204,8 @@ class SparkEngine:
         uris = []
         for table in tables:
             file = self._on_driver / f"{secrets.token_hex(8)}.parquet"
-            typed = [field.name for field in table.schema if not pa.types.is_null(field.type)]
-            pq.write_table(table.select(typed), file)
+            types = {f.name: without_times(f.type) for f in table.schema if f.type != pa.null()}
+            pq.write_table(table.select(list(types)).cast(pa.schema(types)), file)
             uris.append(f"{self._scratch}/{file.name}")
             self._storage.files.upload(file, uris[-1])
             file.unlink()
