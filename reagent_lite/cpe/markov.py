@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 from scipy.special import ndtr
 
 from reagent_lite.arrays import Floats
@@ -18,6 +19,7 @@ from reagent_lite.settings import Settings
 
 _SUGGESTIVE = 2.6  # the z-score that one test in 100 exceeds by chance
 _STRESS_LAGS = 16
+_PRECISE = 0.2  # a standard error, as a share of the lift's distance from its bar
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ class Findings:
     """The lags within which it shows beyond chance; 0 if it does not."""
     lags: int
     """For the memory correction."""
-    stressed: tuple[float, float]
-    """The lowest and the highest lift that the signs of it allow."""
+    measured: list[float]
+    """The lift, moved by each estimate of its bias in turn."""
+    stressed: list[float]
+    """The same, with an allowance for what those estimates may understate."""
     longest_run: int
 
 
@@ -60,6 +64,7 @@ def check_and_refit(
     bars = _bars(problem, settings)
     found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
     first_p_value, steps, history = _p_value(found), 0, None
+    stressed = found[0].stressed
     # Memory fades into the noise before it ends, so look back twice as far as it shows.
     span = min(2 * max(each.reach for each in found.values()), most)
     if first_p_value < level and may_refit:
@@ -68,7 +73,11 @@ def check_and_refit(
         residuals = [target.sample(signal).residual for target in targets for signal in bars]
         history = history_features(problem, residuals, steps)
         targets, behavior = fit_policies(problem, propensities, settings, history)
+        before_refit = found[0].measured
         found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
+        # The new model may pool the policy's rare histories with common ones and keep their bias,
+        # which the check cannot see in what is now the state. So the first findings still count.
+        stressed = before_refit + found[0].stressed
 
     lags = {signal: max(each.lags, span) for signal, each in found.items()}
     check = MarkovCheck(
@@ -77,7 +86,7 @@ def check_and_refit(
         history_steps=steps,
         p_value_without_history=first_p_value,
         memory_lags=lags[0],
-        stressed_lift=found[0].stressed,
+        stressed_lift=(min(stressed), max(stressed)),
         longest_run=found[0].longest_run,
     )
     return Checked([replace(each, memory_lags=lags) for each in targets], behavior, check, history)
@@ -121,13 +130,26 @@ def _examine(
     if strongest.z(tolerance) > _SUGGESTIVE:
         lags = max(lags, strongest.lags)
 
-    shifts = _first_order_stress(terms, max(lags, _STRESS_LAGS))
+    general, *precise = _first_order_biases(terms, max(lags, _STRESS_LAGS))
+    measured = [general, *precise]
+    # A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
+    # fail the check and yet undo the lift. The precise terms can afford to count double for that.
+    stressed = [*measured, *(2 * each for each in precise)]
     for sign, of_target in zip((1, -1), joint, strict=False):
-        # These rest on few rows, so most are noise.
-        shifts += [sign * bias.value for bias in of_target if bias.z(tolerance) > _SUGGESTIVE]
-    stressed = lift.value + min(shifts), lift.value + max(shifts)
+        for bias in of_target:
+            if bias.z(tolerance) > _SUGGESTIVE:  # they rest on few rows, so most are only noise
+                stressed.append(sign * bias.value)
+                measured.append(sign * _discounted_for_noise(bias, margin))
     longest_run = min(len(of_target[1].runs) for of_target in terms) + 1
-    return Findings(p_value, reach, lags, stressed, longest_run)
+    lifts = [[lift.value + shift for shift in shifts] for shifts in (measured, stressed)]
+    return Findings(p_value, reach, lags, lifts[0], lifts[1], longest_run)
+
+
+def _discounted_for_noise(bias: Bias, margin: float) -> float:
+    """Where memory is real, the largest of many imprecise estimates overstates it."""
+    if bias.error <= _PRECISE * margin:
+        return bias.value
+    return bias.value - float(np.copysign(2 * bias.error, bias.value))
 
 
 def _test(
@@ -176,16 +198,7 @@ def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least
     return lags
 
 
-def _first_order_stress(terms: list[list[MemoryTerm]], lags: int) -> list[float]:
-    """How far each term would move the lift, whether or not it is beyond chance.
-
-    A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
-    fail the check and yet undo the lift. The two precise terms can afford to allow for that by
-    counting double.
-    """
-    by_target = [[term.over(lags).value for term in each] for each in terms]
-    baseline = by_target[1] if len(terms) == 2 else [0.0, 0.0, 0.0]
-    factors = (1, 2, 2)
-    return [
-        f * (own - other) for f, own, other in zip(factors, by_target[0], baseline, strict=True)
-    ]
+def _first_order_biases(terms: list[list[MemoryTerm]], lags: int) -> list[float]:
+    """Each term's estimate of the lift's bias: the policy's, less that of a baseline policy."""
+    own, *baseline = (np.array([term.over(lags).value for term in each]) for each in terms)
+    return [float(bias) for bias in own - sum(baseline)]

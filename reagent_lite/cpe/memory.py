@@ -101,7 +101,8 @@ class MemoryTerm:
         share = max(_CLOSEST_SHARE, _MIN_ROWS / len(self.ratio))
         for lags in _doubling(8, most_lags(layout)) if share < 0.5 else []:
             likeness = layout.earlier_sum(self.ratio - 1, lags)
-            yield self._among(lags, 1.0 * (likeness >= np.quantile(likeness, 1 - share)))
+            closest = likeness >= np.quantile(likeness, 1 - share)
+            yield self._among(lags, closest.astype(np.float64))
 
     def _among(self, lags: int, weight: Floats) -> Bias:
         """The bias if all rows had the mean residual of the few that these weights pick out."""

@@ -208,7 +208,7 @@ def _faint_memory(evidence: Evidence) -> Iterator[Reason]:
         worst = low if verdict == "ship" else high
         yield blocking(
             "possible_hidden_state",
-            "There are faint signs that earlier actions have lasting effects which the features do "
+            "There are signs that earlier actions have lasting effects which the features do "
             f"not show. If they are real, the lift could be {worst:.3g}. To tell, "
             f"{evidence.gather_more(2)}, or run a small live test.",
         )

@@ -361,15 +361,15 @@ def test_horizons_cartpole_has_no_propensities(shared_data, tmp_path):
 def test_listing_the_taken_candidate_first_neither_fakes_nor_hides_a_mismatch(cheapest):
     rng = np.random.default_rng(0)
     prices = rng.random((2000, 3))
-    offers = [[{"price": p} for p in row] for row in (np.sort(prices) if cheapest else prices)]
+    candidates = [[{"price": p} for p in row] for row in (np.sort(prices) if cheapest else prices)]
     logs = pa.table(
         {
-            "state_features": [{"budget": budget} for budget in rng.random(len(offers))],
-            "possible_actions": offers,
-            "action": [offer[0] for offer in offers],
-            "action_probability": [1 / 3] * len(offers),
-            "reward": rng.random(len(offers)),
-            "target": [[1 / 3] * 3] * len(offers),
+            "state_features": [{"budget": budget} for budget in rng.random(len(candidates))],
+            "possible_actions": candidates,
+            "action": [row[0] for row in candidates],
+            "action_probability": [1 / 3] * len(candidates),
+            "reward": rng.random(len(candidates)),
+            "target": [[1 / 3] * 3] * len(candidates),
         }
     )
     report = evaluate(logs, target_column="target", settings={"one_step": True})

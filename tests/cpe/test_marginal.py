@@ -12,7 +12,7 @@ from benchmarks import cpe_worlds
 from benchmarks.cpe_accuracy import as_arrays, report_on_arrays
 from benchmarks.cpe_problems import cartpole_logs, states_in, with_column
 from reagent_lite.arrays import offsets_of
-from reagent_lite.cpe import estimators
+from reagent_lite.cpe import estimators, markov
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
 from reagent_lite.cpe.estimators import Sample, Values
 from reagent_lite.cpe.memory import MemoryTerm
@@ -335,6 +335,18 @@ class TestHiddenState:
         logs, _, lift = always_pushes(mdp)
         report = report_on(logs, {"gate.markov_level": 0})
         assert lift < 0 < report.lift.low and codes(report) == {"possible_hidden_state"}
+
+    def test_a_refit_does_not_erase_what_the_first_check_found(self, monkeypatch):
+        """The second check is blind here, as it is where trees keep a bias within their leaves."""
+        examine, calls = markov._examine, []
+
+        def blind_the_second_time(*arguments):
+            calls.append(examine(*arguments))
+            return calls[0] if len(calls) == 1 else replace(calls[1], stressed=[1.0])
+
+        monkeypatch.setattr(markov, "_examine", blind_the_second_time)
+        check = report_on(always_pushes(hidden_stock(2, cost=1.0))[0]).diagnostics.markov
+        assert check.history_steps and check.stressed_lift[0] < 0
 
     def test_states_that_the_logs_barely_reach(self):
         """The stock is visible, and is free as far as the logs go, which is not far."""
