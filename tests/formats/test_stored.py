@@ -115,3 +115,32 @@ def test_a_decision_log_is_added_to_and_read(stored):
         service.feedback(service.act(**request, mdp_id="a", sequence_number=3), reward=3)
     rl.build_timeline(stored / "served", stored / "loop")
     assert pd.read_parquet(stored / "loop")["reward"].tolist() == [0, 1, 2, 3]
+
+
+only_version_2 = pytest.mark.parametrize(
+    "stored", [Path(__file__).with_name("version-2.zip")], indirect=True, ids=["version-2"]
+)
+
+
+@only_version_2
+def test_weighted_transitions_without_features_keep_their_values(stored):
+    """Of 200 decisions for each action, 20 of `a` and 80 of `b` got a click."""
+    report = rl.evaluate(stored / "weighted", policy=lambda states: ["b"] * len(states))
+    assert report.logged.value == pytest.approx(0.25)
+    assert report.estimates["ips"].value == pytest.approx(0.4)
+
+
+@only_version_2
+def test_a_comparison_opens_whole(stored):
+    written = json.loads((stored / "compared" / "report.json").read_bytes())
+    assert holds(rl.read_report(stored / "compared").model_dump(mode="json"), written)
+    assert written["candidates"].keys() == {"a", "b"}
+
+
+@only_version_2
+def test_a_run_with_an_encoder_is_exported_without_its_code(stored):
+    rl.export(stored / "encoder", stored / "again")
+    policy = rl.Policy(stored / "again", seed=0)
+    for record in frozen_decisions(stored, "encoder"):
+        answer = policy.act(**record["request"])
+        assert {key: answer[key] for key in record["answer"]} == close(record["answer"])
