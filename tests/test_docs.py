@@ -30,4 +30,6 @@ def test_settings_that_are_named_exist(page):
     keys = {key for key, _ in dotted(Settings().model_dump())}
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = set(re.findall(rf"(?:`|--set ['\"]?)((?:{sections})\.[a-z_]+)", page.read_text()))
-    assert not {name for name in named - keys if not name.endswith((".csv", ".onnx", ".json", ".py"))}
+    assert not {
+        name for name in named - keys if not name.endswith((".csv", ".onnx", ".json", ".py"))
+    }

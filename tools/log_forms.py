@@ -108,7 +108,7 @@ LATE = [
     {"decision_id": "d0", "feedback_id": "purchase", "reward": 10, "timestamp": at(25)},
     {"decision_id": "d1", "feedback_id": "click", "reward": 2, "timestamp": at(12)},
 ]
-OFFERS = [{"price": 1.5, "brand": "x"}, {"price": 2}]
+CANDIDATES = [{"price": 1.5, "brand": "x"}, {"price": 2}]
 BANDIT = [{"age": 30 + n % 2, "item": n % 3, "click": n % 2, "p": 0.25} for n in range(12)]
 BANDIT_COLUMNS = {"state_features": ["age"], "action": "item", "reward": "click"}
 ONE_STEP = {"one_step": True, "columns": BANDIT_COLUMNS | {"action_probability": "p"}}
@@ -240,7 +240,12 @@ FORMS = {
     ),
     "one step with candidates": as_csv(
         [
-            {"state": {"n": n}, "action": OFFERS[n % 2], "possible_actions": OFFERS, "reward": n}
+            {
+                "state": {"n": n},
+                "action": CANDIDATES[n % 2],
+                "possible_actions": CANDIDATES,
+                "reward": n,
+            }
             for n in range(4)
         ],
         {"one_step": True},

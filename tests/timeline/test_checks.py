@@ -81,8 +81,8 @@ def test_rows_that_differ_only_in_where_a_value_is_missing_conflict(refusal):
 
 
 def test_a_parametric_action_is_found_among_the_candidates(build):
-    offers = [{"price": 1, "brand": "x"}, {"brand": "y", "price": 2.0}, {"price": 3}]
-    rows = [row("a", n, offers[n + 1], possible_actions=offers) for n in range(2)]
+    candidates = [{"price": 1, "brand": "x"}, {"brand": "y", "price": 2.0}, {"price": 3}]
+    rows = [row("a", n, candidates[n + 1], possible_actions=candidates) for n in range(2)]
     for name in ("logs.jsonl", "logs.csv", "logs.parquet"):
         found, manifest = build(rows, name=name)
         assert column(found, "action_index") == [1, 2]
@@ -112,10 +112,10 @@ def test_a_continuous_action_needs_every_feature(refusal):
 
 
 def test_the_distribution_gives_a_missing_probability(build):
-    offers = {"possible_actions": ["b", "a"]}
+    candidates = {"possible_actions": ["b", "a"]}
     rows = [
-        row("a", 0, action_probabilities=[0.75, 0.25], **offers),
-        row("a", 1, action_probabilities={"a": 1}, **offers),
+        row("a", 0, action_probabilities=[0.75, 0.25], **candidates),
+        row("a", 1, action_probabilities={"a": 1}, **candidates),
     ]
     found, _ = build(rows)
     assert column(found, "action_probabilities") == [[0.75, 0.25], [0, 1]]
