@@ -10,7 +10,7 @@ from pytest import approx
 import reagent_lite as rl
 from benchmarks import cpe_worlds
 from benchmarks.cpe_accuracy import as_arrays, report_on_arrays
-from benchmarks.cpe_problems import cartpole_logs, states_in, with_column
+from benchmarks.cpe_problems import states_in, with_column
 from reagent_lite.arrays import offsets_of
 from reagent_lite.cpe import estimators, markov
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
@@ -217,11 +217,6 @@ class TestMarkovState:
         assert (report.verdict, report.diagnostics.value_model) == ("ship", "trees")
         assert report.diagnostics.markov.history_steps == 0
         assert near(report.headline, trial.truth, 2.0)
-
-    @pytest.mark.slow
-    def test_nor_where_the_dynamics_have_no_noise_to_hide_them(self):
-        report = report_on_arrays(cartpole_logs(0, "better", far=True, episodes=500), {})
-        assert (report.verdict, report.diagnostics.markov.history_steps) == ("ship", 0)
 
 
 class TestTruncation:

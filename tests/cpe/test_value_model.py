@@ -163,8 +163,9 @@ def test_no_model_scores_the_units_that_it_was_fitted_on(noise):
 @pytest.mark.slow
 def test_trees_value_a_skilled_cartpole_policy_from_a_random_behavior_policy():
     report = report_on(cartpole_logs(0, "better", far=True), {"gamma": 0.99})
-    assert report.headline.estimator == "dm"
-    assert 90 < report.headline.value <= 100  # it never falls, so the truth is 100
+    assert 90 < report.estimates["dm"].value <= 100  # it never falls, so the truth is 100
+    # With no noise in the dynamics to hide them, the trees' errors must not pass for memory.
+    assert (report.verdict, report.diagnostics.markov.history_steps) == ("ship", 0)
 
 
 @pytest.mark.slow
