@@ -103,6 +103,7 @@ class TestFormulas:
 
 class TestMarkovState:
     @pytest.mark.parametrize("shift", [0, -2])
+    @pytest.mark.slow
     def test_a_far_better_policy_ships_and_a_far_worse_one_is_rejected(self, shift):
         mdp = replace(LONG, endings=np.full((6, 3), 0.04), rewards=LONG.rewards + shift)
         worst = replace(mdp, rewards=-mdp.rewards).best_policy(GAMMA)
@@ -113,6 +114,7 @@ class TestMarkovState:
             assert near(report.headline, mdp.value(target, GAMMA), 2.0)
             assert report.diagnostics.markov.history_steps == 0
 
+    @pytest.mark.slow
     def test_the_report_says_what_it_assumes(self, far_logs):
         report = report_on(far_logs)
         assert all_codes(report) == {"lift_above_minimum", "marginal_weights"}
@@ -163,6 +165,7 @@ class TestMarkovState:
         backward = replace(episodes, time_diff=np.full(episodes.rows, -3.0))
         assert set(backward.discounts(0.9, time_unit=1)) == {0, 1}
 
+    @pytest.mark.slow
     def test_episodes_that_were_sampled_by_their_reward(self):
         logs = logs_for(GREEDY, mdp=LONG, episodes=4000)
         episode = episode_of(logs)
@@ -173,6 +176,7 @@ class TestMarkovState:
         assert near(report.estimates["mdr"], LONG.value(GREEDY, GAMMA), 0.5)
         assert near(report.headline, LONG.value(GREEDY, GAMMA), 2.0)
 
+    @pytest.mark.slow
     def test_copies_of_a_unit_add_no_precision(self, far_logs):
         once = assessed(far_logs).estimates["mdr"]
         units = np.tile(np.arange(800, dtype=np.uint64), 3)
@@ -193,6 +197,7 @@ class TestMarkovState:
         widths = among_five.high - among_five.low, alone.high - alone.low
         assert widths[0] / widths[1] == approx(2.576 / 1.96, rel=0.1)
 
+    @pytest.mark.slow
     def test_parametric_actions(self):
         logs = logs_for(GREEDY, mdp=LONG, episodes=800, parametric=True)
         report = rl.evaluate(logs, target_column="target", settings={"gamma": GAMMA})
@@ -228,6 +233,7 @@ class TestTruncation:
         assert report.diagnostics.past_cuts == approx(0.97**15, abs=0.03)
         assert near(report.headline, ENDLESS.value(ENDLESS.best_policy(0.97), 0.97), 10.0)
 
+    @pytest.mark.slow
     def test_but_not_if_the_features_show_an_age(self):
         aged = with_features(
             self.logs, state=states_in(self.logs), age=self.logs["sequence_number"].to_numpy()
@@ -235,6 +241,7 @@ class TestTruncation:
         (reason,) = [each for each in report_on(aged, {"gamma": 0.97}).reasons if each.blocks]
         assert reason.code == "value_past_cuts" and "different question" in reason.text
 
+    @pytest.mark.slow
     def test_nor_if_the_whole_lift_comes_later(self):
         """Investing costs now, and once in twenty steps it pays off for good."""
         invest = FiniteMdp(
@@ -283,6 +290,7 @@ class TestHiddenState:
         assert report.diagnostics.markov.p_value < 1e-6 and report.lift.value < 0
 
     @pytest.mark.parametrize(("cost", "verdict"), [(0.2, "ship"), (1.0, "reject")])
+    @pytest.mark.slow
     def test_history_features_mend_a_short_memory(self, cost, verdict):
         logs, truth, _ = always_pushes(hidden_stock(2, cost), 3000)
         report = report_on(logs)
@@ -290,6 +298,7 @@ class TestHiddenState:
         assert check.p_value_without_history < 1e-3 and check.passed and check.history_steps <= 4
         assert report.verdict == verdict and near(report.estimates["mdr"], truth, 0.6)
 
+    @pytest.mark.slow
     def test_a_guarded_metric_is_checked_too(self):
         costly, _, _ = always_pushes(hidden_stock(4, cost=1.0))
         logs, _, _ = always_pushes(hidden_stock(4, cost=0.0))
@@ -331,6 +340,7 @@ class TestHiddenState:
         report = report_on(logs, {"gate.markov_level": 0})
         assert lift < 0 < report.lift.low and codes(report) == {"possible_hidden_state"}
 
+    @pytest.mark.slow
     def test_a_refit_does_not_erase_what_the_first_check_found(self, monkeypatch):
         """The second check is blind here, as it is where trees keep a bias within their leaves."""
         examine, calls = markov._examine, []
@@ -353,6 +363,7 @@ class TestHiddenState:
         assert mdp.value(target, GAMMA) < 0 < report.estimates["dm"].value
         assert report.evidence == "marginal_weights" and "rarely_logged_states" in codes(report)
 
+    @pytest.mark.slow
     def test_but_nothing_lies_beyond_a_capacity(self):
         target, behavior = (np.tile([1 - p, p], (6, 1)) for p in (1.0, 0.25))
         logs = logs_for(target, mdp=hidden_stock(6, cost=0), behavior=behavior, episodes=3000)
