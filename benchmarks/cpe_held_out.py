@@ -1,4 +1,4 @@
-"""Verdicts on policies far from the behavior policy, on problems that nothing was tuned on.
+"""Verdicts on policies far from the behavior policy, on held-out problems.
 
 python -m benchmarks.cpe_held_out [hidden] [clean] [narrow]
 """
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--trials", type=int, default=60, help="of each family")
     parser.add_argument("--rows", type=int, default=100_000, help="of each trial's logs")
-    parser.add_argument("--seed", type=int, default=0, help="that of the first trial")
+    parser.add_argument("--seed", type=int, default=1000, help="that of the first trial")
     parser.add_argument(
         "--no-refit",
         action="store_true",
