@@ -193,7 +193,8 @@ def _markov(evidence: Evidence) -> Iterator[Reason]:
             text=f"{because} That assumes that {seen} hold all that matters of the past. The logs "
             f"do not contradict it, and the headline is corrected for the last {check.memory_lags} "
             f"actions one by one. Harm that takes more than {check.longest_run} of the policy's "
-            "actions in a row may be too rare in the logs to show.",
+            "actions in a row may be too rare in the logs to show, so try the policy on a small "
+            "share of live traffic before a full rollout.",
         )
 
 
