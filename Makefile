@@ -8,7 +8,7 @@ demo: .venv/.product
 	$(BIN)/reagent-lite demo
 
 # One thread a process: OpenMP's threads spin, and would starve the other process.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test: install
 	$(PYTEST)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,19 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give a file's tests to one worker, for their fixtures, and all of Spark's, for their JVM.
+
+    The groups with the most slow tests go first, so that the workers finish together.
+    """
+    groups = {item: "spark" if "pyspark" in item.fixturenames else str(item.path) for item in items}
+    slow = Counter(groups[item] for item in items if item.get_closest_marker("slow"))
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group("/".join(Path(group).parts[-2:])))
+    items.sort(key=lambda item: (groups[item] != "spark", -slow[groups[item]], groups[item]))
 
 
 @pytest.fixture(scope="session")

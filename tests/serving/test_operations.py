@@ -131,7 +131,7 @@ def test_what_was_acknowledged_survives_kill_9(tmp_path):
             decision = service.act()
             service.feedback(decision, reward=2)
             service.process.kill()
-        assert any(isinstance(outcome, httpx.TransportError) for outcome in outcomes)
+            eventually(lambda: any(isinstance(each, httpx.TransportError) for each in outcomes))
     files = list(tmp_path.glob("decisions-*"))
     whole = [line for file in files for line in file.read_bytes().split(b"\n")[:-1]]
     logged = {json.loads(line)["decision_id"] for line in whole}

@@ -44,7 +44,7 @@ def refusal(build, tmp_path):
     return run
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def pyspark():
     if os.environ.get("CI"):
         import pyspark
@@ -55,7 +55,7 @@ def pyspark():
     return pytest.importorskip("pyspark")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def spark(pyspark):
     from pyspark.sql import SparkSession
 
