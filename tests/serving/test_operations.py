@@ -123,15 +123,17 @@ def test_a_dead_worker_is_replaced_and_none_outlives_the_supervisor(tmp_path):
 
 
 def test_what_was_acknowledged_survives_kill_9(tmp_path):
-    with started(
-        discrete_bundle(tmp_path / "b"), "--log-dir", tmp_path, "--rotate-mb=0.01"
-    ) as service:
-        with traffic(service.url) as outcomes:
-            eventually(lambda: len(outcomes) > 200)
-            decision = service.act()
-            service.feedback(decision, reward=2)
-            service.process.kill()
-            eventually(lambda: any(isinstance(each, httpx.TransportError) for each in outcomes))
+    with (
+        started(
+            discrete_bundle(tmp_path / "b"), "--log-dir", tmp_path, "--rotate-mb=0.01"
+        ) as service,
+        traffic(service.url) as outcomes,
+    ):
+        eventually(lambda: len(outcomes) > 200)
+        decision = service.act()
+        service.feedback(decision, reward=2)
+        service.process.kill()
+        eventually(lambda: any(isinstance(each, httpx.TransportError) for each in outcomes))
     files = list(tmp_path.glob("decisions-*"))
     whole = [line for file in files for line in file.read_bytes().split(b"\n")[:-1]]
     logged = {json.loads(line)["decision_id"] for line in whole}
