@@ -50,10 +50,13 @@ class Chunk:
         return cls(path, bounds.astype(np.int32), table.get_total_buffer_size())
 
     def read(self, slots: range) -> pa.Table:
-        """The rows of a range of slots, mapped and not copied."""
+        """The rows of a range of slots."""
         start, stop = self.bounds[slots.start], self.bounds[slots.stop]
         with pa.memory_map(str(self.path)) as mapped:
-            return pa.ipc.open_file(mapped).read_all().slice(start, stop - start)
+            table = pa.ipc.open_file(mapped).read_all()
+        # A copy, so that the file is unmapped at once. The kernel maps far more than the pages
+        # that are touched, and a bucket's share of every chunk would then take gigabytes.
+        return table.take(np.arange(start, stop))
 
 
 def split(chunks: Sequence[Chunk]) -> list[range]:
