@@ -80,6 +80,17 @@ def layered(base: SettingsLike, over: SettingsLike) -> Settings:
     return _validate(tree)
 
 
+def read_yaml(path: PathLike, what: str) -> Any:
+    """The content of a YAML file that a person wrote. `what` names its kind in messages."""
+    try:
+        content = Path(path).read_bytes()
+        return _parse(content.decode(detect_encoding(content)), str(path))
+    except UnicodeError as error:
+        raise InputError(f"Cannot read the {what} {path} as text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+
+
 def to_yaml(settings: Settings) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
@@ -98,13 +109,7 @@ def _read(source: SettingsLike) -> dict[str, Any]:
         return source.model_dump(exclude_unset=True)
     stated: object = source
     if source is not None and not isinstance(source, Mapping):
-        try:
-            content = Path(source).read_bytes()
-            stated = _parse(content.decode(detect_encoding(content)), str(source))
-        except UnicodeError as error:
-            raise InputError(f"The settings {source} are not text. Save them as UTF-8.") from error
-        except OSError as error:
-            raise InputError(f"Cannot read the settings {source}: {error.strerror}.") from error
+        stated = read_yaml(source, "settings")
     if stated is not None and not isinstance(stated, Mapping):
         raise InputError(f"{source} must hold settings as `key: value` lines.")
     tree: dict[str, Any] = {}
