@@ -11,6 +11,7 @@ from reagent_lite.cpe import diagnostics, gate, intervals, outcomes, overlap
 from reagent_lite.cpe.behavior import find_propensities
 from reagent_lite.cpe.diagnostics import BehaviorChecks
 from reagent_lite.cpe.evidence import Evidence, Support
+from reagent_lite.cpe.explanation import explain
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.markov import check_and_refit
 from reagent_lite.cpe.outcomes import Fitted
@@ -21,12 +22,15 @@ from reagent_lite.cpe.report import (
     Diagnostics,
     Estimand,
     EvidenceKind,
+    Explanation,
     FeatureRow,
     Interval,
     Metric,
     Reason,
     Report,
+    Segment,
 )
+from reagent_lite.cpe.segments import Population, harmed_segments, lift_by_segment
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
@@ -188,7 +192,11 @@ def _report(
     evidence: Evidence, earlier: list[Reason], logs: Logs, policy: TargetPolicy, settings: Settings
 ) -> Report:
     problem = evidence.problem
+    explanation = explain(problem, problem.targets[0], settings.seed)
+    segments = _segments(evidence, explanation, settings)
     verdict, reasons = gate.judge(evidence, earlier)
+    if verdict != "reject" and not any(r.blocks and r.code not in _ABOUT_THE_LIFT for r in reasons):
+        reasons += harmed_segments(segments)
     return Report(
         verdict=verdict,
         evidence=evidence.kind,
@@ -206,6 +214,8 @@ def _report(
         min_lift=settings.gate.min_lift,
         diagnostics=_diagnostics(evidence, reasons),
         action_shift=diagnostics.action_shift(problem, problem.targets[0], settings.seed),
+        segments=segments,
+        explanation=explanation,
         data=DataSummary(
             action_kind=problem.episodes.schema.action_space.kind,
             rows=len(problem.rows),
@@ -220,6 +230,22 @@ def _report(
             warnings=logs.warnings,
         ),
     )
+
+
+def _segments(evidence: Evidence, explanation: Explanation, settings: Settings) -> list[Segment]:
+    problem, headline = evidence.problem, evidence.outcome.headline
+    lift = evidence.estimates.lift(headline.estimator) if headline else None
+    if lift is None:
+        return []
+    episodes = problem.episodes
+    population = Population(
+        features=episodes.schema.state_features,
+        first_states=episodes.states[episodes.offsets[problem.scored]],
+        sample_weight=problem.trajectories.sample_weight,
+        unit=problem.unit,
+    )
+    drivers = [each.feature for each in explanation.drivers]
+    return lift_by_segment(lift, population, drivers, settings, evidence.comparisons)
 
 
 def _estimand(problem: Problem, settings: Settings) -> Estimand:

@@ -29,12 +29,34 @@ def lifts(comparison: Comparison) -> str:
     rows = []
     for name, report in comparison.candidates.items():
         if report.lift and report.headline:
-            label = name if len(name) <= _MAX_LABEL else f"{name[: _MAX_LABEL - 1]}…"
+            label = _shortened(name, _MAX_LABEL)
             color = ACCENT if name == comparison.best else INK
             rows.append(
                 _Row(label, report.lift, color, report.headline.estimator in report.caveats)
             )
     return inline(_forest_plot(rows, Interval(value=0, low=0, high=0), "lift over the baseline"))
+
+
+def segments(report: Report) -> str:
+    """Each segment's lift against the overall one, in colors that alternate by feature."""
+    assert report.lift is not None
+    features = list(dict.fromkeys(each.feature for each in report.segments))
+    rows = [
+        _Row(
+            f"{_shortened(each.feature, 12)}: {_shortened(each.value, 16)}",
+            each.lift,
+            (ACCENT, INK)[features.index(each.feature) % 2],
+        )
+        for each in report.segments
+        if each.lift
+    ]
+    axes = _forest_plot(rows, report.lift, "lift over the baseline")
+    axes.axvline(0, color=MUTED, linewidth=0.8)
+    return inline(axes)
+
+
+def _shortened(label: str, length: int) -> str:
+    return label if len(label) <= length else f"{label[: length - 1]}…"
 
 
 class _Row(NamedTuple):

@@ -136,6 +136,44 @@ class Shift(_Part):
     policy: float
 
 
+class Segment(_Part):
+    """The episodes whose first state has this value, or range of values, of a feature."""
+
+    feature: str
+    value: str
+    episodes: int
+    lift: Interval | None
+    """The intervals of all segments hold at once. None with fewer units than `gate.min_units`."""
+
+
+class Driver(_Part):
+    feature: str
+    importance: float
+    """Its share of the permutation importance, in a deep tree that imitates the policy."""
+
+
+class TreeNode(_Part):
+    """A leaf with an `action`, or a split with a `condition` and its two branches."""
+
+    share: float
+    """Of the decisions, or of the candidates of parametric actions."""
+    action: str | None = None
+    condition: str | None = None
+    yes: "TreeNode | None" = None
+    no: "TreeNode | None" = None
+
+
+class Explanation(_Part):
+    """What the policy does in the logged states."""
+
+    agreement: float | None
+    """Its mean probability of the logged action; None for continuous actions."""
+    drivers: list[Driver] = []
+    tree: TreeNode | None = None
+    fidelity: float | None = None
+    """How often the tree picks the policy's likeliest action, or R squared for continuous ones."""
+
+
 class FeatureRow(_Part):
     name: str
     kind: str
@@ -208,6 +246,8 @@ class Report(Outcome, _Heading):
     min_lift: float
     diagnostics: Diagnostics
     action_shift: list[Shift]
+    segments: list[Segment] = []
+    explanation: Explanation | None = None
     data: DataSummary
     training: TrainingSummary | None = None
 
@@ -311,6 +351,7 @@ def print_report(report: Report) -> None:
         ranked = report.candidates.items()
         _print_table("lift", report, [(n, e.lift, e.verdict, n == report.best) for n, e in ranked])
         for name, each in ranked:
+            _print_explanation(name, each.explanation)
             _print_verdict(name, each)
         return
     headline = report.headline.estimator if report.headline else ""
@@ -322,6 +363,7 @@ def print_report(report: Report) -> None:
         rows.append((name, interval, "; ".join(filter(None, remarks)), name == headline))
     rows.append(("lift", report.lift, report.caveats.get(headline, ""), True))
     _print_table("value", report, rows)
+    _print_explanation("The policy", report.explanation)
     _print_verdict("verdict", report)
 
 
@@ -342,6 +384,19 @@ def _print_table(quantity: str, report: Report, rows: list[_Row]) -> None:
             value, low, high = format_together(interval.value, interval.low, interval.high)
             table.add_row(name, value, f"{low} to {high}", remark, style="bold" if bold else "")
     results.print(table)
+
+
+def _print_explanation(policy: str, explanation: Explanation | None) -> None:
+    if explanation is None:
+        return
+    facts = []
+    if explanation.agreement is not None:
+        facts.append(f"agrees with the behavior policy on {explanation.agreement:.1%} of decisions")
+    if explanation.drivers:
+        shown = [f"{each.feature} ({each.importance:.0%})" for each in explanation.drivers[:3]]
+        facts.append(f"is driven by {', '.join(shown)}")
+    if facts:
+        results.print(f"{policy} {', and '.join(facts)}.", soft_wrap=True)
 
 
 def _print_verdict(label: str, report: Report) -> None:

@@ -1,7 +1,7 @@
 """The `evaluate` and `compare` commands, and the evaluation that ends a training run."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -143,6 +143,7 @@ def evaluate_bundle(
     source = BundleSource(bundle)
     settings = _with_discount_of([source], settings)
     check_guardrails(settings, dataset.manifest.table.metrics)
+    check_segments(settings, dataset.manifest.table.state_features)
     extra = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
     logs, policies = load(dataset, [source], settings, split=(chosen, extra))
     return next(assess(logs, policies, None, settings)).report
@@ -154,6 +155,15 @@ def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
             raise InputError(
                 f"gate.guardrails names {name!r}, which is not among the logs' metrics. "
                 f"{suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
+            )
+
+
+def check_segments(settings: Settings, features: Collection[str]) -> None:
+    for name in settings.cpe.segments or ():
+        if name not in features:
+            raise InputError(
+                f"cpe.segments names {name!r}, which is not among the logs' state features. "
+                f"{suggest(name, features, 'Remove it, or add it to columns.state_features.')}"
             )
 
 
@@ -212,6 +222,7 @@ def _assess_logs(
         dataset = Dataset(transitions)
         settings = _with_discount_of(candidates, settings)
         check_guardrails(settings, dataset.manifest.table.metrics)
+        check_segments(settings, dataset.manifest.table.state_features)
         logs, policies = load(dataset, candidates + baselines, settings)
 
     against: BaselinePolicy = "logged" if is_logged else None

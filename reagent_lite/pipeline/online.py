@@ -7,7 +7,7 @@ from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.pipeline.choosing import export_chosen, save_report
 from reagent_lite.pipeline.collect import collect
-from reagent_lite.pipeline.evaluate import check_guardrails, evaluate
+from reagent_lite.pipeline.evaluate import check_guardrails, check_segments, evaluate
 from reagent_lite.pipeline.train import check_output, create_run, open_for_training, run_folder
 from reagent_lite.settings import SettingsLike, layered, load_settings
 from reagent_lite.training.distributed import ProcessGroup, pick_device
@@ -65,6 +65,7 @@ def train_online(
 
         draft = plan_online(adapter, settings, earlier, warm_up)
         check_guardrails(settings, list(draft.sample.metrics))
+        check_segments(settings, [each.name for each in draft.sample.schema.state_features])
         run = create_run(folder, draft, encoder)
         returns = train_in_environment(run, env, adapter, group, draft.sample)
         export_chosen(run)

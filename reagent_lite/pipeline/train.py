@@ -12,7 +12,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.exporting import check_encoder
 from reagent_lite.output import PathLike, check_replaceable, claim, contents, scratch_folder
 from reagent_lite.pipeline.choosing import choose_checkpoint, export_and_evaluate
-from reagent_lite.pipeline.evaluate import check_guardrails
+from reagent_lite.pipeline.evaluate import check_guardrails, check_segments
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
 from reagent_lite.training.distributed import (
@@ -91,6 +91,7 @@ def train_offline(
         transitions = stack.enter_context(open_transitions(data, settings))
         dataset = Dataset(transitions)
         check_guardrails(settings, dataset.manifest.table.metrics)
+        check_segments(settings, dataset.manifest.table.state_features)
         split = SplitDataset(dataset, split_episodes(dataset, settings.split))
         device = settings.training.device
         planned_group = group or ProcessGroup(0, devices, pick_device(device, 0, devices))

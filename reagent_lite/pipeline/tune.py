@@ -13,7 +13,7 @@ from reagent_lite.exporting import check_encoder
 from reagent_lite.normalization import fit_normalization
 from reagent_lite.output import PathLike, check_replaceable
 from reagent_lite.pipeline.choosing import export_and_evaluate, score_checkpoints
-from reagent_lite.pipeline.evaluate import check_guardrails
+from reagent_lite.pipeline.evaluate import check_guardrails, check_segments
 from reagent_lite.pipeline.train import open_for_training, run_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
@@ -93,6 +93,7 @@ def _check_before_trials(
 ) -> None:
     """Refuse at once what would make every trial fail."""
     check_guardrails(settings, data.dataset.manifest.table.metrics)
+    check_segments(settings, data.dataset.manifest.table.state_features)
     choose_algorithm(settings, logged_action_space(data.dataset))
     if encoder is not None:
         train = data.training_episodes(settings)

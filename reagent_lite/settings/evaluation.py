@@ -20,6 +20,8 @@ class Cpe(Section):
     """The fewest earlier steps that `mdr_memory` corrects for. The logs decide if it takes more."""
     max_history_steps: int = Field(32, ge=0, le=64)
     """The most earlier steps that FQE is refitted with if the Markov check fails (0: no refit)."""
+    segments: list[str] | None = None
+    """The state features by which the lift is broken down; by default three are chosen."""
 
 
 class Gate(Section):
