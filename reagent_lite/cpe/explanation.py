@@ -51,8 +51,9 @@ def explain(problem: Problem, target: Target, seed: int) -> Explanation:
     rng = np.random.default_rng(seed)
     rows = _sample_rows(problem, rng)
     # A third of the episodes order the categories, a third grow the trees, and a third judge them.
-    part = np.unique(problem.episodes.episode_of_row[rows], return_inverse=True)[1] % 3
-    if len(rows) < _MIN_DECISIONS or part.max() < 2:
+    episodes, episode = np.unique(problem.episodes.episode_of_row[rows], return_inverse=True)
+    part = rng.permutation(len(episodes))[episode] % 3
+    if len(rows) < _MIN_DECISIONS or len(episodes) < 3:
         return Explanation(agreement=agreement)
     task = _task(problem, target, rows)
     if not task.features:
