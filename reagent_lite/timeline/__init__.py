@@ -7,6 +7,7 @@
     episodes              rows are linked, and each episode gets its ending
     transform             the columns to write, and the counts; with fingerprint
     summary, outliers     the manifest and its warnings
+    delays                how long the feedback took to come
 
 From the typed table on, all of it is one SQL text (dialect.py has the few differences), which
 local/ runs on DuckDB and spark/ on Spark, behind engine.py. transitions.py and manifest.py open

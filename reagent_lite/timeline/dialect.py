@@ -50,6 +50,10 @@ class Dialect:
         """An aggregate sum whose rounding does not depend on the order of the rows."""
         return f"list_sum(list_sort(list({value})))"
 
+    def previous(self, value: str) -> str:
+        """A window function: the last value before this row that is not null."""
+        return f"lag({value} IGNORE NULLS)"
+
     def row_hash(self, values: Sequence[str]) -> str:
         return f"hash({', '.join(values)})"
 
@@ -99,6 +103,9 @@ class SparkDialect(Dialect):
     def ordered_sum(self, value: str) -> str:
         total = self.total(f"sort_array(collect_list({value}))")
         return f"CASE WHEN count({value}) > 0 THEN {total} END"
+
+    def previous(self, value: str) -> str:
+        return f"lag({value}) IGNORE NULLS"
 
     def row_hash(self, values: Sequence[str]) -> str:
         return f"xxhash64({', '.join(values)})"

@@ -9,6 +9,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import problems, summary
+from reagent_lite.timeline.delays import has_delays
 from reagent_lite.timeline.engine import Engine, Positions, WrongGuess
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.ingest.plan import Plan
@@ -131,7 +132,7 @@ def _read_clock(engine: Engine, plan: Plan, feedback_end: int | None) -> Clock:
     stated = settings.logs.time_diff_from
     served = not stated and plan.has("timestamp") and plan.has("model_version") and not plan.timed
     end = last_step = None
-    if served or settings.episodes.idle_timeout or settings.feedback.window:
+    if served or settings.episodes.idle_timeout or settings.feedback.window or has_delays(plan):
         [(end, last_step)] = engine.query("SELECT max(_time), max(sequence_number) FROM decisions")
     as_of = max((time for time in (end, feedback_end) if time is not None), default=None)
     if moment := settings.feedback.as_of:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.delays import FeedbackDelays
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.settings import Settings
 
@@ -99,6 +100,8 @@ class Manifest(BaseModel):
     reward_max: float
     as_of: datetime | None = None
     """The time against which the attribution window held decisions back."""
+    feedback_delays: FeedbackDelays | None = None
+    """None without feedback, if it or the decisions have no times, or from an older release."""
     settings: dict[str, Any] = {}
     """The timeline's settings, by dotted key."""
     files: list[str] = []

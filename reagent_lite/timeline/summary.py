@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from reagent_lite.data.delays import REWARD
 from reagent_lite.errors import InputError
+from reagent_lite.timeline.delays import has_delays, measure_delays
 from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
@@ -54,18 +56,23 @@ def summarize(
         decimal_comma=plan.decimal_comma,
     )
     outlier = outlier_warning(engine, plan, positions, decades, counts.transitions)
+    as_of = None if clock.as_of is None else EPOCH + timedelta(microseconds=clock.as_of)
+    delays, late = None, []
+    if as_of and has_delays(plan):
+        rows = tallies["feedback.rows_read"]
+        delays, late = measure_delays(engine, plan, as_of, len(actions), rows)
     warnings = [
         *plan.warnings,
         *similar_actions(actions),
         *_episode_warnings(plan, counts, lengths),
         *_row_warnings(plan, table, counts, tallies),
         *filter(None, [shared_id, outlier]),
+        *late,
     ]
     # Runs store the fingerprint, so a key that the schema gained counts only where it is used.
     unused = {"decimal_comma"} if table.weighted else {"decimal_comma", "weighted"}
     schema = table.model_dump_json(exclude=unused)
     content = f"{schema}{counts.transitions},{int(tallies['content'])}"
-    as_of = clock.as_of if plan.settings.feedback.window or plan.settings.feedback.as_of else None
     return Manifest(
         format_version=table.format_version,
         table=table,
@@ -75,7 +82,8 @@ def summarize(
         time_kind="seconds" if plan.timed or clock.by_timestamp else "steps",
         reward_min=tallies["reward_min"],
         reward_max=tallies["reward_max"],
-        as_of=None if as_of is None else EPOCH + timedelta(microseconds=as_of),
+        as_of=as_of if plan.settings.feedback.window or plan.settings.feedback.as_of else None,
+        feedback_delays=delays,
         settings=timeline_settings(plan.settings),
         files=files,
     )
@@ -251,5 +259,7 @@ def log(manifest: Manifest) -> None:
     if counts.feedback:
         fates = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in counts.feedback.items())
         _log.info(f"Feedback: {fates}. {counts.without_feedback:,} decisions have none.")
+    if manifest.feedback_delays and REWARD in manifest.feedback_delays.curves:
+        _log.info(f"Delays of the feedback: {manifest.feedback_delays.describe()}.")
     for warning in manifest.warnings:
         _log.warning(warning)

@@ -97,7 +97,10 @@ class LocalEngine:
         jobs = (partial(self._spill, *numbered) for numbered in enumerate(typed.decisions()))
         self._chunks = list(in_parallel(jobs, self._threads))
         schema = self._chunks[0].read(range(0)).schema
-        narrow = pa.schema(field for field in schema if buckets.is_narrow(field.name))
+        queried = {name for name in schema.names if buckets.is_narrow(name)}
+        if self._plan.action_kind == "discrete":
+            queried.add("action")
+        narrow = pa.schema(field for field in schema if field.name in queried)
         paths = [chunk.path for chunk in self._chunks]
         self._files["decisions"] = pyarrow.dataset.dataset(paths, narrow, format="ipc")
         if self._plan.has_feedback:
