@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -34,6 +34,36 @@ def lock_file(path: Path, *, wait: bool = False) -> Iterator[bool]:
                 with suppress(OSError):
                     path.unlink()
             return
+
+
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Let `is_in_use` see that this process depends on a folder. Any number of processes may."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # where a folder cannot be locked, its use goes unseen
+            _lock_folder(folder, stack, shared=True)
+        yield
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a process on this machine is within `in_use` of the folder."""
+    with ExitStack() as stack:
+        try:
+            _lock_folder(folder, stack, shared=False)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _lock_folder(folder: Path, stack: ExitStack, shared: bool) -> None:
+    """The lock is on the folder itself, so it needs no write access and outlasts any file in it."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _lock(descriptor: int, path: Path, wait: bool) -> bool:

@@ -166,6 +166,11 @@ def scratch_folder() -> Iterator[Path]:
             _remove(folder)
 
 
+def is_scratch(path: Path) -> bool:
+    """Whether the path is within a `scratch_folder`, and so will not last."""
+    return any(part.startswith(_SCRATCH_PREFIX) for part in path.parts)
+
+
 def remove_leftovers(folder: Path) -> None:
     """Clear what killed commands left of the outputs directly within a folder."""
     for entry in list(folder.iterdir()):

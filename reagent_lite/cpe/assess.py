@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,11 +10,15 @@ import numpy as np
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe import diagnostics, gate, intervals, outcomes, overlap
 from reagent_lite.cpe.behavior import find_propensities
+from reagent_lite.cpe.clock import Clock
+from reagent_lite.cpe.deployment_file import Arms
 from reagent_lite.cpe.diagnostics import BehaviorChecks
 from reagent_lite.cpe.evidence import Evidence, Support
 from reagent_lite.cpe.explanation import explain
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.markov import check_and_refit
+from reagent_lite.cpe.metrics import per_decision, summarize_metric
+from reagent_lite.cpe.next_step import choose_next_step
 from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.problem import Distribution, Problem, build_problem
 from reagent_lite.cpe.report import (
@@ -25,7 +30,6 @@ from reagent_lite.cpe.report import (
     Explanation,
     FeatureRow,
     Interval,
-    Metric,
     Reason,
     Report,
     Segment,
@@ -36,7 +40,14 @@ from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 
 # These force `hold` but cast no doubt on the policy's own estimate.
-_ABOUT_THE_LIFT = {"lift_uncertain", "guardrail", "mixed_loggers"}
+_ABOUT_THE_LIFT = {
+    "lift_uncertain",
+    "mixed_loggers",
+    "guardrail",
+    "ceiling",
+    "rare_metric",
+    "constant_metric",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Logs:
     left_out: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     reasons: list[Reason] = field(default_factory=list)
+    clock: Clock | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,8 @@ class TargetPolicy:
     name: str = "policy"
     model_version: str | None = None
     reasons: list[Reason] = field(default_factory=list)
+    bundle: Path | None = None
+    """The folder that it can be served from."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +111,9 @@ def assess(
         evidence = _gather(problem, behavior, logs, baseline, settings, len(policies))
         earlier = logs.reasons + [reason for target in targets for reason in target.reasons]
         headline = evidence.outcome.headline
+        arms = Arms(*(target.bundle for target in targets))
         yield Assessment(
-            _report(evidence, earlier, logs, policy, settings),
+            _report(evidence, earlier, logs, policy, arms, settings),
             evidence.estimates.policy[headline.estimator] if headline else None,
             problem.unit,
         )
@@ -137,14 +152,15 @@ def _gather(
     baseline_name = baseline.name if isinstance(baseline, TargetPolicy) else "logged"
 
     metrics, guarded = {}, {}
-    for signal, name in enumerate(problem.episodes.metrics, start=1):
+    if names := list(problem.episodes.metrics):
+        decisions = outcomes.estimate_signal(targets, logged, len(names) + 1)
+    for signal, name in enumerate(names, start=1):
         of_metric = outcomes.estimate_signal(targets, logged, signal)
         outcome = outcomes.outcome(problem, of_metric, headline, baseline_name, comparisons)
-        limit, met = settings.gate.guardrails.get(name), None
-        if limit is not None:
-            met = outcome.lift is not None and outcome.lift.low >= -limit
+        mean = per_decision(problem, of_metric, decisions, headline, comparisons)
+        metrics[name] = summarize_metric(name, outcome, mean, targets, settings.gate)
+        if name in settings.gate.guardrails or name in settings.gate.ceilings:
             guarded[name] = of_metric
-        metrics[name] = Metric(**dict(outcome), guardrail=limit, guardrail_met=met)
 
     supports = [
         Support(
@@ -189,12 +205,18 @@ def _bootstrapped_share(targets: list[Fitted], logged: Fitted, kind: EvidenceKin
 
 
 def _report(
-    evidence: Evidence, earlier: list[Reason], logs: Logs, policy: TargetPolicy, settings: Settings
+    evidence: Evidence,
+    earlier: list[Reason],
+    logs: Logs,
+    policy: TargetPolicy,
+    arms: Arms,
+    settings: Settings,
 ) -> Report:
     problem = evidence.problem
     explanation = explain(problem, problem.targets[0], settings.seed)
     segments = _segments(evidence, explanation, settings)
     verdict, reasons = gate.judge(evidence, earlier)
+    units_per_day = logs.clock.units_per_day if logs.clock else None
     if verdict != "reject" and not any(r.blocks and r.code not in _ABOUT_THE_LIFT for r in reasons):
         reasons += harmed_segments(segments)
     return Report(
@@ -208,6 +230,7 @@ def _report(
         confidence=intervals.bonferroni(intervals.LEVEL, evidence.comparisons),
         **dict(evidence.outcome),
         reasons=reasons,
+        next_step=choose_next_step(evidence, verdict, reasons, arms, units_per_day),
         caveats=gate.caveats(evidence),
         one_step=outcomes.one_step_outcome(evidence.supports[0].fitted, evidence.comparisons),
         metrics=evidence.metrics,

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reagent_lite.arrays import Floats
+from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.diagnostics import BehaviorChecks, Edge, WeightSummary, most_visited_edge
 from reagent_lite.cpe.estimators import ESTIMATORS
@@ -45,6 +45,36 @@ class Support:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """What a verdict asserts of the reward or of one metric: its lift lies on one side of a bar."""
+
+    metric: str | None
+    """None for the reward."""
+    estimates: Estimates
+    lift: Estimate
+    bar: float
+    side: int
+    """1 for above the bar, and -1 for below."""
+
+    @property
+    def subject(self) -> str:
+        return "the reward" if self.metric is None else f"the metric {self.metric!r}"
+
+    @property
+    def limit_name(self) -> str:
+        return "guardrail" if self.side > 0 else "ceiling"
+
+    def margin(self, lift: float) -> float:
+        """How far this lift is on the claimed side of the bar; negative if it is on the other."""
+        return self.side * (lift - self.bar)
+
+    def holds_for(self, *lifts: float) -> bool:
+        """A metric may reach its limit, but the reward must pass its bar."""
+        least = min(map(self.margin, lifts))
+        return least > 0 if self.metric is None else least >= 0
+
+
+@dataclass(frozen=True)
 class Evidence:
     problem: Problem
     gate: Gate
@@ -56,7 +86,7 @@ class Evidence:
     markov: MarkovCheck | None
     estimates: Estimates
     guarded: dict[str, Estimates]
-    """Those of the metrics that have a guardrail."""
+    """Those of the metrics that have a guardrail or a ceiling."""
     outcome: Outcome
     metrics: dict[str, Metric]
     bootstrapped_share: float
@@ -68,6 +98,46 @@ class Evidence:
     def kind(self) -> EvidenceKind | None:
         headline = self.outcome.headline
         return ESTIMATORS[headline.estimator].evidence if headline else None
+
+    @property
+    def unit(self) -> Ints:
+        """The unit of each episode that the estimates have an influence for."""
+        return self.problem.unit
+
+    @property
+    def sample_weight(self) -> Floats:
+        """The sampling weight of each of those episodes."""
+        return self.problem.trajectories.sample_weight
+
+    @cached_property
+    def limits(self) -> list[Claim]:
+        """That each guardrail and ceiling is kept, for the metrics that have a lift."""
+        headline, claims = self.outcome.headline, []
+        for side, limits in ((1, self.gate.guardrails), (-1, self.gate.ceilings)):
+            for name, limit in limits.items():
+                estimates = self.guarded.get(name)
+                if headline and estimates and (lift := estimates.lift(headline.estimator)):
+                    claims.append(Claim(name, estimates, lift, -side * limit, side))
+        return claims
+
+    @cached_property
+    def claims(self) -> list[Claim]:
+        """What `ship` asserts, the reward first. For a negative lift, what `reject` asserts."""
+        headline = self.outcome.headline
+        if headline is None or (lift := self.estimates.lift(headline.estimator)) is None:
+            return []
+        if lift.value < min(self.gate.min_lift, 0):
+            return [Claim(None, self.estimates, lift, 0.0, -1)]
+        return [Claim(None, self.estimates, lift, self.gate.min_lift, 1), *self.limits]
+
+    @cached_property
+    def shown_claims(self) -> list[Claim]:
+        """Those whose whole interval is on their side; none unless the reward's is.
+
+        These are what a verdict would rest on, and so what a check must not be able to overturn.
+        """
+        shown = [claim for claim in self.claims if claim.holds_for(*self.bounds(claim.lift))]
+        return shown if shown and shown[0].metric is None else []
 
     @cached_property
     def out_of_range(self) -> list[str]:
@@ -96,7 +166,12 @@ class Evidence:
         if factor > 1000:
             return "gather over a thousand times as many episodes"
         needed = max(len(self.problem.scored) * (factor - 1), 1)
-        return f"gather about {math.ceil(float(f'{needed:.2g}')):,} more episodes"
+        return f"gather about {rounded_up(needed):,} more episodes"
+
+
+def rounded_up(count: float) -> int:
+    """A rough count: two significant digits, and never 0 for a fraction."""
+    return math.ceil(float(f"{count:.2g}"))
 
 
 def blocking(code: str, text: str, unless: bool = False) -> Reason:

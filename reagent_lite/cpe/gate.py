@@ -9,13 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtri
 
-from reagent_lite.cpe import intervals, overlap
+from reagent_lite.cpe import intervals, metrics, overlap
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.evidence import Evidence, blocking
 from reagent_lite.cpe.report import Interval, Reason, Verdict
 
 _MODEL_MATTERS = 0.05  # the bootstrapped share of the value from which the model must converge
-_POWER = 0.8
 _OPT_INS = {
     "estimated_propensities": "gate.allow_estimated_propensities",
     "model_only": "gate.allow_model_only",
@@ -28,7 +27,7 @@ def judge(evidence: Evidence, earlier: list[Reason]) -> tuple[Verdict, list[Reas
     reasons = [reason for check in _CHECKS for reason in check(evidence)] + earlier
     reasons.sort(key=lambda reason: not reason.blocks)
     lift, least = evidence.outcome.lift, evidence.gate.min_lift
-    breaches = list(_guardrails(evidence))
+    breaches = list(metrics.broken_limits(evidence))
     if lift is None or any(reason.blocks for reason in reasons):
         return "hold", breaches + reasons
     if lift.low > least:
@@ -83,32 +82,12 @@ def _undecided(evidence: Evidence, lift: Interval) -> Reason:
     else:
         quantile = ndtri((1 + intervals.bonferroni(intervals.LEVEL, evidence.comparisons)) / 2)
         error = (lift.value - lift.low) / quantile
-        factor = ((quantile + ndtri(_POWER)) * error / (lift.value - least)) ** 2
+        factor = ((quantile + ndtri(intervals.POWER)) * error / (lift.value - least)) ** 2
         text = (
             f"The lift's interval includes {least:g}, so the logs cannot tell. To confirm a lift "
             f"of this size, {evidence.gather_more(factor)}."
         )
     return blocking("lift_uncertain", text)
-
-
-def _guardrails(evidence: Evidence) -> Iterator[Reason]:
-    for name, metric in evidence.metrics.items():
-        if metric.guardrail is None or metric.guardrail_met:
-            continue
-        limit = f"its guardrail of {metric.guardrail:g}"
-        if metric.lift is None:
-            text = f"The metric {name!r} has no estimate to compare with {limit}."
-        elif metric.lift.high < -metric.guardrail:
-            text = (
-                f"The metric {name!r} falls by {-metric.lift.value:.3g}, more than {limit}. "
-                "Give it more weight in reward.weights, and train again."
-            )
-        else:
-            text = (
-                f"The metric {name!r} may fall by as much as {-metric.lift.low:.3g}, more than "
-                f"{limit}. Gather more episodes, or loosen the guardrail."
-            )
-        yield blocking("guardrail", text)
 
 
 def _sample_size(evidence: Evidence) -> Iterator[Reason]:
@@ -128,9 +107,7 @@ def _sample_size(evidence: Evidence) -> Iterator[Reason]:
             "customers, such as everyone who is not signed in, leave unit_id empty on those rows. "
             "Otherwise leave the unit out.",
         )
-    returns = layout.returns(problem.signals[problem.rows, 0])
-    rounded = np.round(returns / (np.abs(returns).max() or 1.0), 9)
-    events = len(returns) - np.unique(rounded, return_counts=True)[1].max()
+    events = len(metrics.events(problem, 0))
     if events < gate.min_events <= len(unit_shares):
         yield blocking(
             "rare_reward",

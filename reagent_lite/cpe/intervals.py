@@ -17,6 +17,8 @@ from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 from reagent_lite.pages import UNBOUNDED
 
 LEVEL = 0.95
+POWER = 0.8
+"""The power for which a report says how much more data is needed."""
 DIAGNOSTIC_LEVEL = 0.999
 """The level at which a diagnostic tells a fault from bad luck."""
 
@@ -69,6 +71,17 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     if abs(gap.value) + np.abs(gap.influence).sum() <= 1e-9 * size:
         return Estimate(0.0, np.zeros_like(gap.influence))
     return gap
+
+
+def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
+    """The ratio of two estimates from the same episodes, by the delta method."""
+    scale, value = denominator.value, numerator.value / denominator.value
+    return Estimate(
+        value,
+        (numerator.influence - value * denominator.influence) / scale,
+        (numerator.extra_variance + value**2 * denominator.extra_variance) / scale**2,
+        (numerator.shared_error - value * denominator.shared_error) / scale,
+    )
 
 
 # From an estimate to its interval.

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from reagent_lite.arrays import Bools, Ints
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.cpe.assess import Logs, TargetPolicy
+from reagent_lite.cpe.clock import read_clock
 from reagent_lite.cpe.policies import (
     BundleSource,
     Source,
@@ -87,6 +88,8 @@ def load(
     for text in notes.warnings:
         _log.warning(text)
     _log.info(f"Evaluating on {int(scored.sum()):,} episodes ({len(rows):,} rows)")
+    scored_in_dataset = read.copy()
+    scored_in_dataset[read] = scored
     logs = Logs(
         episodes=episodes,
         scored=scored,
@@ -96,6 +99,7 @@ def load(
         left_out=notes.left_out,
         warnings=notes.warnings + dataset.manifest.warnings,
         reasons=notes.reasons,
+        clock=read_clock(dataset, scored_in_dataset, read),
     )
     return logs, policies
 

@@ -56,7 +56,7 @@ def check_and_refit(
     *,
     may_refit: bool,
 ) -> Checked:
-    """Check the reward and each metric that has a guardrail, and refit once if that fails."""
+    """Check the reward and each metric that has a limit, and refit once if that fails."""
     problem, level = behavior.problem, settings.gate.markov_level
     most = memory.most_lags(problem.trajectories)
     if most == 0 or not all(target.sample().marginal for target in targets):
@@ -64,7 +64,7 @@ def check_and_refit(
     bars = _bars(problem, settings)
     found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
     first_p_value, steps, history = _p_value(found), 0, None
-    stressed = found[0].stressed
+    stressed = {signal: each.stressed for signal, each in found.items()}
     # Memory fades into the noise before it ends, so look back twice as far as it shows.
     span = min(2 * max(each.reach for each in found.values()), most)
     if first_p_value < level and may_refit:
@@ -73,31 +73,37 @@ def check_and_refit(
         residuals = [target.sample(signal).residual for target in targets for signal in bars]
         history = history_features(problem, residuals, steps)
         targets, behavior = fit_policies(problem, propensities, settings, history)
-        before_refit = found[0].measured
+        before_refit = found
         found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
         # The new model may pool the policy's rare histories with common ones and keep their bias,
         # which the check cannot see in what is now the state. So the first findings still count.
-        stressed = before_refit + found[0].stressed
+        stressed = {s: before_refit[s].measured + found[s].stressed for s in bars}
 
     lags = {signal: max(each.lags, span) for signal, each in found.items()}
+    ranges = {signal: (min(lifts), max(lifts)) for signal, lifts in stressed.items()}
+    names = enumerate(problem.episodes.metrics, start=1)
     check = MarkovCheck(
         p_value=_p_value(found),
         passed=_p_value(found) >= level,
         history_steps=steps,
         p_value_without_history=first_p_value,
         memory_lags=lags[0],
-        stressed_lift=(min(stressed), max(stressed)),
+        stressed_lift=ranges[0],
+        stressed_metrics={name: ranges[signal] for signal, name in names if signal in ranges},
         longest_run=found[0].longest_run,
     )
     return Checked([replace(each, memory_lags=lags) for each in targets], behavior, check, history)
 
 
-def _bars(problem: Problem, settings: Settings) -> dict[int, float]:
-    """For each signal that bears on the verdict, the lift that it must clear."""
-    signal_of = {name: signal for signal, name in enumerate(problem.episodes.metrics, start=1)}
-    guardrails = settings.gate.guardrails.items()
-    guarded = {signal_of[name]: -limit for name, limit in guardrails if name in signal_of}
-    return {0: settings.gate.min_lift} | guarded
+def _bars(problem: Problem, settings: Settings) -> dict[int, list[float]]:
+    """For each signal that bears on the verdict, the lifts that it must not cross."""
+    gate, bars = settings.gate, {0: [settings.gate.min_lift]}
+    for signal, name in enumerate(problem.episodes.metrics, start=1):
+        if name in gate.guardrails:
+            bars[signal] = [-gate.guardrails[name]]
+        if name in gate.ceilings:
+            bars.setdefault(signal, []).append(gate.ceilings[name])
+    return bars
 
 
 def _p_value(found: dict[int, Findings]) -> float:
@@ -105,14 +111,14 @@ def _p_value(found: dict[int, Findings]) -> float:
 
 
 def _examine(
-    targets: list[Fitted], behavior: Fitted, signal: int, bar: float, settings: Settings
+    targets: list[Fitted], behavior: Fitted, signal: int, bars: list[float], settings: Settings
 ) -> Findings:
     samples = [target.sample(signal) for target in targets]
     if len(samples) == 2:
         lift = estimators.mdr(samples[0]) - estimators.mdr(samples[1])
     else:
         lift = estimators.mdr(samples[0]) - estimators.logged(behavior.sample(signal))
-    margin = abs(lift.value - bar)
+    margin = min(abs(lift.value - bar) for bar in bars)
     tolerance = settings.gate.memory_tolerance * margin
     aggregated = targets[0].model is not None and targets[0].model.kind == "trees"
     terms = [memory.memory_terms(behavior.problem, s, aggregated=aggregated) for s in samples]

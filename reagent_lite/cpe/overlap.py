@@ -13,7 +13,7 @@ from reagent_lite.cpe import diagnostics, intervals
 from reagent_lite.cpe.diagnostics import BehaviorChecks, WeightSummary
 from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, Support, blocking
 from reagent_lite.cpe.intervals import Estimate
-from reagent_lite.cpe.outcomes import Estimates, Fitted
+from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import EvidenceKind, Reason
 from reagent_lite.settings.evaluation import Gate
@@ -203,16 +203,16 @@ def _faint_memory(evidence: Evidence) -> Iterator[Reason]:
     check, headline = evidence.markov, evidence.outcome.headline
     if not (check and check.passed and headline and headline.estimator == "mdr_memory"):
         return
-    verdict = evidence.verdict_on(evidence.estimates.lift("mdr_memory"))
-    low, high = check.stressed_lift
-    if (verdict == "ship" and low <= evidence.gate.min_lift) or (verdict == "reject" and high >= 0):
-        worst = low if verdict == "ship" else high
-        yield blocking(
-            "possible_hidden_state",
-            "There are signs that earlier actions have lasting effects which the features do "
-            f"not show. If they are real, the lift could be {worst:.3g}. To tell, "
-            f"{evidence.gather_more(2)}, or run a small live test.",
-        )
+    for claim in evidence.shown_claims:
+        stressed = check.stressed_metrics[claim.metric] if claim.metric else check.stressed_lift
+        if not claim.holds_for(*stressed):
+            yield blocking(
+                "possible_hidden_state",
+                "There are signs that earlier actions have lasting effects which the features do "
+                f"not show. If they are real, the lift of {claim.subject} could be "
+                f"{min(stressed, key=claim.margin):.3g}. To tell, {evidence.gather_more(2)}, or "
+                "run a small live test.",
+            )
 
 
 def _heavy_weights(evidence: Evidence) -> Iterator[Reason]:
@@ -245,24 +245,15 @@ def _episode_shares(evidence: Evidence, support: Support) -> Floats:
 
 
 def _holds_without(evidence: Evidence, dropped: Bools) -> bool:
-    """Whether the lift decides the same without these episodes, and met guardrails stay met."""
-    assert evidence.outcome.headline is not None
-    name = evidence.outcome.headline.estimator
+    """Whether the lift decides the same without these episodes, and kept limits stay kept."""
 
-    def without(estimates: Estimates) -> Estimate | None:
-        if (lift := estimates.lift(name)) is None:
-            return None
+    def bounds_without(lift: Estimate) -> tuple[float, float]:
         value = lift.value - float(lift.influence[dropped].sum())
-        return replace(lift, value=value, influence=np.where(dropped, 0.0, lift.influence))
+        influence = np.where(dropped, 0.0, lift.influence)
+        return evidence.bounds(replace(lift, value=value, influence=influence))
 
-    verdict = evidence.verdict_on(evidence.estimates.lift(name))
-    if verdict == "hold" or evidence.verdict_on(without(evidence.estimates)) != verdict:
-        return False
-    return verdict == "reject" or all(
-        evidence.bounds(lift)[0] >= -evidence.gate.guardrails[metric]
-        for metric, estimates in evidence.guarded.items()
-        if evidence.metrics[metric].guardrail_met and (lift := without(estimates))
-    )
+    claims = evidence.shown_claims
+    return bool(claims) and all(claim.holds_for(*bounds_without(claim.lift)) for claim in claims)
 
 
 def _truncation(evidence: Evidence) -> Iterator[Reason]:

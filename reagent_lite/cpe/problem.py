@@ -45,7 +45,8 @@ class Problem:
     gamma: float
     horizon: int | None
     signals: Floats
-    """[N, 1 + metrics]: the reward, then each metric."""
+    """[N, signals]: the reward, then each metric. After any metrics comes a column of ones, whose
+    return is the discounted number of decisions."""
     discount: Floats
     """[N]: 0 after a terminal row, and only there unless gamma is 0."""
     features: NDArray[np.float32]
@@ -233,12 +234,15 @@ def build_problem(
         matrices = [_sparse(np.asarray(policy), choices.offsets) for policy in policies]
     if episodes.schema.action_space.feature_column:
         choices = Choices(choices.offsets, _normalized(choices.candidates, normalization.action))
+    signals = [episodes.reward, *episodes.metrics.values()]
+    if episodes.metrics:
+        signals.append(np.ones(episodes.rows))
     return Problem(
         episodes=episodes,
         scored=np.flatnonzero(scored & episodes.from_start),
         gamma=gamma,
         horizon=horizon,
-        signals=np.column_stack([episodes.reward, *episodes.metrics.values()]),
+        signals=np.column_stack(signals),
         discount=continuing.discounts(gamma, settings.time_unit),
         features=_normalized(episodes.states, normalization.state),
         choices=choices,

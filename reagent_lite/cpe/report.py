@@ -1,13 +1,16 @@
 """`report.json`, and the same report as a page, in a notebook and in the terminal."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 from rich.table import Table
 
 from reagent_lite.console import results
+from reagent_lite.cpe import deployment_file
+from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, Arms
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike, atomic_folder, contents
 from reagent_lite.pages import embed, format_together, render
@@ -17,6 +20,11 @@ JSON_FILE, HTML_FILE = "report.json", "report.html"
 
 Verdict = Literal["ship", "hold", "reject"]
 EvidenceKind = Literal["importance_weights", "marginal_weights", "model", "live"]
+StepCode = Literal[
+    "deploy", "canary", "add_history", "explore_more", "gather_more", "fix_logs", "discard"
+]
+
+_log = logging.getLogger(__name__)
 
 
 class _Part(BaseModel):
@@ -45,6 +53,33 @@ class Reason(_Part):
     text: str
     blocks: bool = False
     """It forces `hold`."""
+
+
+class Canary(_Part):
+    """A live test of the policy against the baseline."""
+
+    share: float
+    """Of the units, for the policy."""
+    units: int | None
+    """About how many both arms need together; None if there is no estimate of the lift."""
+    days: int | None
+    """At the traffic of the logs; None if they have no times."""
+
+
+class NextStep(_Part):
+    """The one thing to do about the verdict."""
+
+    code: StepCode
+    text: str
+    reason: str | None = None
+    """The code of the reason that calls for it, if one does."""
+    canary: Canary | None = None
+    """For `canary` and `deploy`."""
+    deployment: str | None = None
+    """The file beside the saved report that starts that live test."""
+    history_steps: int | None = None
+    """For `add_history`: the value to give `history.steps`."""
+    _arms: Arms = PrivateAttr(Arms())
 
 
 class Estimand(_Part):
@@ -81,6 +116,8 @@ class MarkovCheck(_Part):
     """The earlier steps that `mdr_memory` corrects for."""
     stressed_lift: tuple[float, float]
     """The least and the most that the lift comes to, if faint signs of hidden state are real."""
+    stressed_metrics: dict[str, tuple[float, float]] = {}
+    """The same for each metric that has a guardrail or a ceiling."""
     longest_run: int
     """The most actions of the policy in a row whose joint effect the logs show; 16 at most."""
 
@@ -123,9 +160,21 @@ class Outcome(_Part):
     lift: Interval | None
 
 
+class PerDecision(_Part):
+    """A metric's mean over a policy's own decisions, each counted by its discount."""
+
+    policy: Interval | None
+    baseline: Interval | None
+
+
 class Metric(Outcome):
     guardrail: float | None
     guardrail_met: bool | None
+    ceiling: float | None = None
+    ceiling_met: bool | None = None
+    events: int | None = None
+    """The episodes in which its return is not the commonest one."""
+    per_decision: PerDecision | None = None
 
 
 class Shift(_Part):
@@ -250,18 +299,21 @@ class Report(Outcome, _Heading):
     explanation: Explanation | None = None
     data: DataSummary
     training: TrainingSummary | None = None
+    next_step: NextStep | None = None
+    """None only in a report from before this key."""
 
     def save(self, output: PathLike) -> None:
-        """Write `report.json` and `report.html`.
+        """Write `report.json`, `report.html` and, if the next step has one, `deployment.yaml`.
 
         Args:
-            output: A folder that is new, is empty, or holds an earlier report.
+            output: A folder that is new, is empty, or holds an earlier report. One whose
+                `deployment.yaml` is being served, or was changed, is refused.
 
         Example:
             >>> rl.evaluate("logs.parquet", policy=rule).save("runs/check")
         """
-        with atomic_folder(output, is_report) as folder:
-            write_report(folder, self)
+        with atomic_folder(output, is_replaceable_report) as folder:
+            write_report(folder, self, destination=Path(output))
 
     def __repr__(self) -> str:
         return f"<Report on {self.episodes:,} episodes: {self._verdict_and_lift()}>"
@@ -311,7 +363,10 @@ def read_report(path: PathLike) -> Report:
     try:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] <= FORMAT_VERSION:
-            return (Comparison if "candidates" in stored else Report).model_validate(stored)
+            report = (Comparison if "candidates" in stored else Report).model_validate(stored)
+            if report.next_step and report.next_step.deployment:
+                report.next_step._arms = deployment_file.read_arms(file.parent)
+            return report
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, ValidationError, KeyError, TypeError) as error:
@@ -319,18 +374,25 @@ def read_report(path: PathLike) -> Report:
     raise newer_format(file, stored["format_version"], FORMAT_VERSION)
 
 
-def is_report(folder: Path) -> bool:
-    """Whether the folder holds a report and nothing else."""
+def is_replaceable_report(folder: Path) -> bool:
+    """Whether the folder holds a report and nothing else. Raises if that report is deployed."""
     try:
         read_report(folder)
     except InputError:
         return False
-    return contents(folder) <= {JSON_FILE, HTML_FILE}
+    deployment_file.check_not_deployed(folder)
+    return contents(folder) <= {JSON_FILE, HTML_FILE, DEPLOYMENT_FILE}
 
 
-def write_report(folder: PathLike, report: Report) -> None:
-    """Write `report.json` and `report.html` into an existing folder."""
-    page = _page(report)
+def write_report(folder: PathLike, report: Report, destination: Path) -> None:
+    """Write the report's files into an existing folder, from which they move to `destination`."""
+    page, step = _page(report), report.next_step
+    if step and step.deployment and step.canary:
+        share, version = step.canary.share, report.model_version
+        if text := deployment_file.deployment_text(step._arms, share, version, destination):
+            (Path(folder) / DEPLOYMENT_FILE).write_text(text, encoding="utf-8")
+        else:
+            _log.warning("No %s was written: the evaluated bundle was not found.", DEPLOYMENT_FILE)
     (Path(folder) / JSON_FILE).write_text(report.model_dump_json(indent=2), encoding="utf-8")
     (Path(folder) / HTML_FILE).write_text(page, encoding="utf-8")
 
@@ -353,6 +415,7 @@ def print_report(report: Report) -> None:
         for name, each in ranked:
             _print_explanation(name, each.explanation)
             _print_verdict(name, each)
+        _print_next_step(f"next step for {report.best}", report)
         return
     headline = report.headline.estimator if report.headline else ""
     rows: list[_Row] = [("logged", report.logged, "", False)]
@@ -363,8 +426,10 @@ def print_report(report: Report) -> None:
         rows.append((name, interval, "; ".join(filter(None, remarks)), name == headline))
     rows.append(("lift", report.lift, report.caveats.get(headline, ""), True))
     _print_table("value", report, rows)
+    _print_metrics(report)
     _print_explanation("The policy", report.explanation)
     _print_verdict("verdict", report)
+    _print_next_step("next step", report)
 
 
 _Row = tuple[str, Interval | None, str, bool]
@@ -397,6 +462,22 @@ def _print_explanation(policy: str, explanation: Explanation | None) -> None:
         facts.append(f"is driven by {', '.join(shown)}")
     if facts:
         results.print(f"{policy} {', and '.join(facts)}.", soft_wrap=True)
+
+
+def _print_metrics(report: Report) -> None:
+    rows: list[_Row] = []
+    for name, metric in report.metrics.items():
+        if metric.per_decision and (baseline := metric.per_decision.baseline):
+            remark = f"baseline {format_together(baseline.value, baseline.low, baseline.high)[0]}"
+            rows.append((name, metric.per_decision.policy, remark, False))
+    if rows:
+        _print_table("per decision", report, rows)
+
+
+def _print_next_step(label: str, report: Report) -> None:
+    if report.next_step:
+        results.print(f"{label}: {report.next_step.code}", style="bold")
+        results.print(report.next_step.text, soft_wrap=True)
 
 
 def _print_verdict(label: str, report: Report) -> None:

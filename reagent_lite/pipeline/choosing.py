@@ -8,6 +8,7 @@ import numpy as np
 
 from reagent_lite.bundle.manifest import GRAPH_FILE
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, why_it_must_stay
 from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
 from reagent_lite.cpe.selection import Score, choose, score_policies
 from reagent_lite.data.convert import to_episodes
@@ -86,7 +87,12 @@ def save_report(run: Run, report: Report, candidates: list[Candidate]) -> Report
     )
     report = report.model_copy(update={"training": summary})
     with scratch_folder() as scratch:
-        write_report(scratch, report)
+        write_report(scratch, report, destination=run.folder)
+        if why := why_it_must_stay(run.folder):  # a finished run was resumed
+            _log.warning("%s %s, so it is left as it is.", run.folder / DEPLOYMENT_FILE, why)
+            (scratch / DEPLOYMENT_FILE).unlink(missing_ok=True)
+        elif not (scratch / DEPLOYMENT_FILE).exists():
+            (run.folder / DEPLOYMENT_FILE).unlink(missing_ok=True)
         for file in sorted(scratch.iterdir()):
             with atomic_file(run.folder / file.name) as partial:
                 shutil.copyfile(file, partial)

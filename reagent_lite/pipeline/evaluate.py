@@ -13,7 +13,7 @@ import numpy as np
 from reagent_lite.arrays import Bools
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import progress_bar
-from reagent_lite.cpe.assess import Assessment, BaselinePolicy, assess, rank
+from reagent_lite.cpe.assess import Assessment, BaselinePolicy, TargetPolicy, assess, rank
 from reagent_lite.cpe.loading import load
 from reagent_lite.cpe.policies import (
     BundleSource,
@@ -23,10 +23,10 @@ from reagent_lite.cpe.policies import (
     Source,
 )
 from reagent_lite.cpe.policies.source import suggest
-from reagent_lite.cpe.report import Comparison, Report, is_report
+from reagent_lite.cpe.report import Comparison, Report, is_replaceable_report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.errors import InputError
-from reagent_lite.output import PathLike, check_replaceable, claim
+from reagent_lite.output import PathLike, check_replaceable, claim, is_scratch
 from reagent_lite.serving.policy import Policy
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
@@ -146,16 +146,18 @@ def evaluate_bundle(
     check_segments(settings, dataset.manifest.table.state_features)
     extra = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
     logs, policies = load(dataset, [source], settings, split=(chosen, extra))
-    return next(assess(logs, policies, None, settings)).report
+    return next(assess(logs, _with_bundles(policies, [source]), None, settings)).report
 
 
 def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
-    for name in settings.gate.guardrails:
-        if name not in metrics:
-            raise InputError(
-                f"gate.guardrails names {name!r}, which is not among the logs' metrics. "
-                f"{suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
-            )
+    limits = {"guardrails": settings.gate.guardrails, "ceilings": settings.gate.ceilings}
+    for key, names in limits.items():
+        for name in names:
+            if name not in metrics:
+                raise InputError(
+                    f"gate.{key} names {name!r}, which is not among the logs' metrics. "
+                    f"{suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
+                )
 
 
 def check_segments(settings: Settings, features: Collection[str]) -> None:
@@ -189,7 +191,7 @@ def _claimed(output: PathLike | None) -> Iterator[None]:
             "pass it by keyword, as policy= or baseline=."
         )
     with claim(output):
-        check_replaceable(Path(output), is_report)
+        check_replaceable(Path(output), is_replaceable_report)
         yield
 
 
@@ -225,6 +227,7 @@ def _assess_logs(
         check_segments(settings, dataset.manifest.table.state_features)
         logs, policies = load(dataset, candidates + baselines, settings)
 
+    policies = _with_bundles(policies, candidates + baselines)
     against: BaselinePolicy = "logged" if is_logged else None
     if baselines:
         against = policies.pop()
@@ -232,6 +235,16 @@ def _assess_logs(
     assessments = assess(logs, named, against, settings)
     with progress_bar(visible=len(named) > 1) as bar:
         return list(bar.track(assessments, total=len(named), description="Candidates"))
+
+
+def _with_bundles(policies: list[TargetPolicy], sources: Sequence[Source]) -> list[TargetPolicy]:
+    """Each policy with the folder that it can be served from, unless that is a temporary one."""
+    return [
+        replace(policy, bundle=source.bundle.folder)
+        if isinstance(source, BundleSource) and not is_scratch(source.bundle.folder)
+        else policy
+        for policy, source in zip(policies, sources, strict=True)
+    ]
 
 
 def _with_discount_of(sources: Sequence[Source], settings: Settings) -> Settings:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from reagent_lite.cpe.deployment_file import Arms
+from reagent_lite.cpe.next_step import live_test_without_baseline
 from reagent_lite.cpe.report import Candidate, Report
 from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.output import PathLike, scratch_folder
@@ -68,16 +70,20 @@ def train_online(
         check_segments(settings, [each.name for each in draft.sample.schema.state_features])
         run = create_run(folder, draft, encoder)
         returns = train_in_environment(run, env, adapter, group, draft.sample)
-        export_chosen(run)
+        bundle = export_chosen(run)
 
         logs = scratch / "fresh.parquet"
         collect(env, options.report_steps, logs, policy=folder, seed=seed + 2)
+        baseline = _baseline(run, earlier)
         report = evaluate(
             logs,
             policy=folder,
-            baseline=_baseline(run, earlier),
+            baseline=baseline,
             settings=settings.model_dump(include=_REPORT_SETTINGS),
         )
+        if baseline is None:
+            arms = Arms() if output is None else Arms(candidate=bundle.folder)
+            report.next_step = live_test_without_baseline(arms)
         chosen = run.checkpoint()
         candidates = [
             Candidate(**checkpoint.model_dump(), value=value, low=None, chosen=checkpoint == chosen)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, check_not_deployed
 from reagent_lite.cpe.report import HTML_FILE, JSON_FILE, Report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
@@ -132,7 +133,8 @@ def check_output(folder: Path, overwrite: bool, advice: str) -> None:
     if is_run(folder):
         if not overwrite:
             raise InputError(f"{folder} already holds a run. Choose another folder, {advice}.")
-        check_replaceable(folder, lambda _: contents(folder) <= _OURS)
+        check_not_deployed(folder)
+        check_replaceable(folder, lambda _: contents(folder) <= {*_OURS, DEPLOYMENT_FILE})
 
 
 def open_for_training(folder: PathLike, encoder: EncoderFactory | None) -> Run:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import optuna
 
+from reagent_lite.cpe.deployment_file import check_not_deployed
 from reagent_lite.cpe.report import Candidate, Report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
@@ -66,6 +67,7 @@ def tune(
         raise InputError(f"--trials is {trials}, but must be 1 or more.")
     with run_folder(output) as folder:
         check_replaceable(folder, is_search)
+        check_not_deployed(folder)  # another winner would take the place of the served bundle
         search = Search(folder) if is_search(folder) else None
         if search:
             settings = resumed_settings(search.stated, settings, folder)

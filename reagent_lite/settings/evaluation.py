@@ -31,6 +31,8 @@ class Gate(Section):
     """The lift to beat."""
     guardrails: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """How far each of `metrics` may fall."""
+    ceilings: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """How far each of `metrics` may rise."""
     min_effective_sample_size: float = Field(100, ge=1)
     """Below this, weights are not relied on. It counts episodes, or rows for marginal weights."""
     min_units: int = Field(30, ge=2)

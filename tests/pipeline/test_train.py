@@ -44,7 +44,8 @@ def run(logs, tmp_path_factory):
 
 def test_the_run_holds_a_good_policy_and_a_report_of_that_very_bundle(run):
     assert {path.name for path in run.iterdir()} == {
-        *("checkpoints", "config.yaml", "policy", "report.html", "report.json", "tensorboard")
+        *("checkpoints", "config.yaml", "policy", "report.html", "report.json", "tensorboard"),
+        "deployment.yaml",
     }
     assert gap_closed(run, CLIFF, CLIFF.uniform_policy()) > 0.95
     report, manifest = rl.read_report(run), Bundle(run).manifest

@@ -103,7 +103,7 @@ def _split_targets(problem: Problem, rows: Ints, future: Floats) -> Floats:
         components = np.linalg.eigh(future.T @ future)[1][:, -2:]
         future = future @ components / np.sqrt(future.shape[1] / 2)
     signals = _standardized(problem.signals[rows])
-    signals[:, 1:] /= signals.shape[1]  # the metrics together count for less than the reward
+    signals[:, 1:] /= 1 + len(problem.episodes.metrics)  # together they count less than the reward
     targets = np.hstack([signals, _standardized(problem.terminal[rows, None]) / 2, future])
     return targets[:, targets.any(axis=0)] if targets.any() else targets[:, :1]
 
