@@ -6,18 +6,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe.duplicates import Duplicates, find_duplicates
+from reagent_lite.cpe.features import normalize
 from reagent_lite.cpe.weights import Trajectories
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.episodes import Episodes
-from reagent_lite.normalization import Normalization, Transform
-from reagent_lite.normalization.module import Normalizer
+from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
 
 Distribution = Floats | SquashedNormal
@@ -50,7 +49,12 @@ class Problem:
     discount: Floats
     """[N]: 0 after a terminal row, and only there unless gamma is 0."""
     features: NDArray[np.float32]
-    """[S, width], normalized."""
+    """[S, width], normalized. Of a wide category they hold only a random code: see `features`."""
+    categories: NDArray[np.int32]
+    """[S, wide categories]: the index of each one's value."""
+    action_categories: NDArray[np.int32]
+    """[C, wide categories]: the same for the features of parametric actions."""
+    category_count: int
     choices: Choices
     """The candidates: indexes of discrete actions, or else normalized action features."""
     logged_action: Ints
@@ -82,6 +86,11 @@ class Problem:
     def candidate_count(self) -> Ints:
         """[S]"""
         return np.diff(self.choices.offsets)
+
+    def categories_of(self, candidates: Ints) -> NDArray[np.int32]:
+        """The indexes of these candidates' wide categories, after those of their states."""
+        of_states = self.categories[self.candidate_state[candidates]]
+        return np.hstack([of_states, self.action_categories[candidates]])
 
     @cached_property
     def sample_weight(self) -> Floats:
@@ -143,9 +152,9 @@ class Problem:
     def behavior_matrix(self) -> Any:
         """The logged actions as a policy, like `Target.matrix`. It is unknown in final states."""
         rows = len(self.logged_action)
-        ends = np.arange(len(self.features) + 1).clip(max=rows)
+        ends = np.arange(len(self.features) + 1, dtype=np.int32).clip(max=rows)
         shape = len(self.features), len(self.candidate_state)
-        return csr_array((np.ones(rows), self.logged_action, ends), shape=shape)
+        return csr_array((np.ones(rows), self.logged_action.astype(np.int32), ends), shape=shape)
 
     def rows_of(self, episodes: Ints) -> Ints:
         """The rows within the horizon, of episodes given in rising order."""
@@ -232,8 +241,13 @@ def build_problem(
     else:
         choices, logged_action = episodes.choices, episodes.chosen
         matrices = [_sparse(np.asarray(policy), choices.offsets) for policy in policies]
+    states = normalize(episodes.states, normalization.state)
+    action_categories = np.empty((len(choices.candidates), 0), dtype=np.int32)
+    category_count = states.category_count
     if episodes.schema.action_space.feature_column:
-        choices = Choices(choices.offsets, _normalized(choices.candidates, normalization.action))
+        actions = normalize(choices.candidates, normalization.action, first_index=category_count)
+        choices = Choices(choices.offsets, actions.numbers)
+        action_categories, category_count = actions.categories, actions.category_count
     signals = [episodes.reward, *episodes.metrics.values()]
     if episodes.metrics:
         signals.append(np.ones(episodes.rows))
@@ -244,7 +258,10 @@ def build_problem(
         horizon=horizon,
         signals=np.column_stack(signals),
         discount=continuing.discounts(gamma, settings.time_unit),
-        features=_normalized(episodes.states, normalization.state),
+        features=states.numbers,
+        categories=states.categories,
+        action_categories=action_categories,
+        category_count=category_count,
         choices=choices,
         logged_action=logged_action,
         targets=[Target(*pair) for pair in zip(matrices, policies, strict=True)],
@@ -252,16 +269,15 @@ def build_problem(
     )
 
 
-def _normalized(raw: Floats, transforms: Sequence[Transform]) -> NDArray[np.float32]:
-    with torch.no_grad():
-        return np.asarray(Normalizer(transforms)(torch.tensor(raw)).numpy())
-
-
 def _sparse(probabilities: Floats, offsets: Ints) -> Any:
+    """With 32-bit indexes, and without a copy if the policy explores every candidate."""
     positive = probabilities > 0
-    ends = offsets_of(np.add.reduceat(positive, offsets[:-1], dtype=np.int64))
     shape = len(offsets) - 1, len(probabilities)
-    return csr_array((probabilities[positive], np.flatnonzero(positive), ends), shape=shape)
+    columns = np.arange(len(probabilities), dtype=np.int32)
+    if not positive.all():
+        offsets = offsets_of(np.add.reduceat(positive, offsets[:-1], dtype=np.int64))
+        probabilities, columns = probabilities[positive], columns[positive]
+    return csr_array((probabilities, columns, offsets.astype(np.int32)), shape=shape)
 
 
 def _sample_candidates(

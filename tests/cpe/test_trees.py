@@ -3,6 +3,8 @@ import pytest
 
 from benchmarks.cpe_accuracy import as_arrays
 from reagent_lite.cpe.fqe import trees
+from reagent_lite.cpe.fqe.learned_features import learned_features
+from reagent_lite.cpe.fqe.pairs import Pairs
 from reagent_lite.cpe.problem import build_problem
 from reagent_lite.envs.finite import random_mdp
 from reagent_lite.settings import load_settings
@@ -19,10 +21,12 @@ def test_a_leaf_depends_on_the_pair_alone_however_the_work_is_divided(masked, mo
     problem = build_problem(
         episodes, np.ones(300, dtype=bool), [target], normalization, load_settings()
     )
-    grower, rows = trees.Trees(problem, problem.features), np.arange(episodes.rows)
+    inputs, rows = Pairs(problem), np.arange(episodes.rows)
+    learned = learned_features(None, inputs)
 
     def leaves():
-        return grower.groups(rows, problem.signals, np.random.default_rng(0))
+        grown = trees.Trees(inputs, learned, rows, problem.signals, np.random.default_rng(0))
+        return grown.groups(inputs, learned)
 
     whole = leaves()
     pairs = np.column_stack([episodes.states[problem.candidate_state], problem.choices.candidates])

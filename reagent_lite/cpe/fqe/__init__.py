@@ -4,6 +4,7 @@ State-action pairs are grouped into cells, and the policy's Bellman equation is 
 transitions between the cells.
 
     cross_fitting      the loop over folds and partitions: start here
+    pairs              the state-action pairs' features, with any history and the step
     aggregation        the cells: a table of the pairs, or the leaves of `trees`
     learned_features   a small network's predictions, for the trees to split on
     history            summaries of earlier steps, for when the state is not Markov

@@ -1,20 +1,49 @@
 """FQE for several policies: cross-fitted by unit, and averaged over random partitions."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reagent_lite.arrays import Floats, Ints
-from reagent_lite.cpe.fqe.aggregation import Aggregation, choose_aggregation, partition
-from reagent_lite.cpe.fqe.bellman import QFunction
-from reagent_lite.cpe.fqe.predictions import Predictions, ValueModel
+from reagent_lite.cpe.fqe.aggregation import Cells, Partition, Table, fit_partition, table_of
+from reagent_lite.cpe.fqe.bellman import QFunction, is_known
+from reagent_lite.cpe.fqe.learned_features import Network, fit_network, learned_features
+from reagent_lite.cpe.fqe.pairs import Pairs
+from reagent_lite.cpe.fqe.predictions import Predictions, ValueModel, bootstrap_weights, cell_model
+from reagent_lite.cpe.fqe.trees import Trees
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.settings import Settings
 
 _WARM_UP_PARTITIONS = 3
 _TIME_EFFECT = 0.02  # the share of an outcome's variance from which the step is said to matter
+
+
+@dataclass(frozen=True)
+class _Design:
+    """What is decided once, for all folds."""
+
+    pairs: Pairs
+    table: Table | None
+    """None if the pairs are too many, so that trees must group them."""
+    horizon: int | None
+    partitions: int
+
+    @property
+    def kind(self) -> str:
+        return "table" if self.table else "trees"
+
+
+class _Fit(NamedTuple):
+    """One policy's Q-function on one partition."""
+
+    network: Network | None
+    partition: Partition
+    cells: Cells
+    policy_index: int
+    function: QFunction
 
 
 def fit_value_models(
@@ -31,56 +60,57 @@ def fit_value_models(
     folds = problem.folds(settings.cpe.folds)
     if not folds:
         return [None] * len(policies)
-    aggregation = choose_aggregation(problem, with_step=False, history=history)
-    uses_step, horizon = _time_dependence(problem, aggregation, rng)
-    if uses_step:
-        aggregation = choose_aggregation(problem, with_step=True, history=history)
-
+    design = _choose_design(Pairs(problem, history), settings, rng)
     matrices = [matrix for matrix, _ in policies]
-    models = [Predictions(problem, weights, aggregation.kind, uses_step) for _, weights in policies]
-    count = settings.cpe.trees if aggregation.randomized else 1
+    reach = [bootstrap_weights(problem, weights) for _, weights in policies]
+    uses_step = design.pairs.step_scale is not None
+    models = [Predictions(problem, design.kind, uses_step) for _ in policies]
     for fold in folds:
-        fitted = _q_functions(problem, matrices, aggregation, fold.fit_rows, horizon, count, rng)
-        for index, function in fitted:
-            models[index].add(function, fold, share=1 / count)
+        for _, _, cells, index, function in _fits(design, matrices, fold.fit_rows, rng):
+            model = cell_model(problem, function, cells, fold, reach[index])
+            models[index].add(model, function.policy, cells, fold, share=1 / design.partitions)
     return models
 
 
-def _q_functions(
-    problem: Problem,
-    policies: Sequence[Any],
-    aggregation: Aggregation,
-    rows: Ints,
-    horizon: int | None,
-    count: int,
-    rng: np.random.Generator,
-) -> Iterator[tuple[int, QFunction]]:
-    """Each policy's index and Q-function, on each of `count` partitions that are fit on `rows`.
+def _choose_design(pairs: Pairs, settings: Settings, rng: np.random.Generator) -> _Design:
+    table = table_of(pairs)
+    uses_step, horizon = _time_dependence(pairs, table, rng)
+    if uses_step:
+        pairs = replace(pairs, step_scale=(pairs.step.mean(), pairs.step.std() or 1.0))
+        table = table_of(pairs)
+    return _Design(pairs, table, horizon, partitions=1 if table else settings.cpe.trees)
+
+
+def _fits(
+    design: _Design, policies: Sequence[Any], rows: Ints, rng: np.random.Generator
+) -> Iterator[_Fit]:
+    """Each policy's Q-function, on each of the design's partitions, all fitted on `rows`.
 
     Each partition splits where the earlier ones' values differ. The warm-up partitions start from
     logged returns, and are dropped: truncation lowers a return just as termination does, so their
     cells mix states that are about to fail with sound ones that come late.
     """
+    pairs, problem = design.pairs, design.pairs.problem
     next_state, step = problem.episodes.next_state[rows], problem.episodes.step[rows]
     discount = problem.discount[rows, None]
-    warm_up = _WARM_UP_PARTITIONS if aggregation.randomized and discount.any() else 0
+    warm_up = _WARM_UP_PARTITIONS if design.table is None and discount.any() else 0
     future = _logged_future_returns(problem)[rows, None]
     next_values = np.zeros((len(rows), len(policies)))
-    aggregation.reset()
-    for number in range(-warm_up, count):
+    network, learned = None, learned_features(None, pairs)
+    for number in range(-warm_up, design.partitions):
         targets = _split_targets(problem, rows, future)
-        if number == 0:
-            aggregation.learn_features(rows, targets, rng)
-        cells = partition(problem, aggregation, rows, targets, rng)
+        if number == 0 and design.table is None:
+            network = fit_network(pairs, rows, targets, rng)
+            learned = learned_features(network, pairs)
+        aggregation = design.table or Trees(pairs, learned, rows, targets, rng)
+        partition, cells = fit_partition(aggregation, pairs, learned, rows)
         for index, policy in enumerate(policies):
-            function = QFunction(problem, policy, cells, rows, horizon)
+            function = QFunction(problem, policy, cells, rows, design.horizon)
             if number >= 0:
-                yield index, function
-            if number + 1 < count:
-                states = np.where(function.knows(next_state), next_state, rows)
-                next_values[:, index] += function.expected_q(function.policy, states, step + 1)[
-                    :, 0
-                ]
+                yield _Fit(network, partition, cells, index, function)
+            if number + 1 < design.partitions:
+                states = np.where(is_known(policy, next_state), next_state, rows)
+                next_values[:, index] += function.table.v(function.policy, states, step + 1)[:, 0]
         future = next_values * discount
 
 
@@ -117,19 +147,22 @@ def _standardized(columns: Floats) -> Floats:
 
 
 def _time_dependence(
-    problem: Problem, aggregation: Aggregation, rng: np.random.Generator
+    pairs: Pairs, table: Table | None, rng: np.random.Generator
 ) -> tuple[bool, int | None]:
     """Whether the model needs the step as a feature, and the horizon to solve for.
 
     States often leave out the step. If only a fixed time limit depends on it, the model can pool
     all the steps and solve a finite-horizon problem.
     """
+    problem = pairs.problem
     rows = np.flatnonzero(problem.in_horizon)
     step, weight = problem.episodes.step[rows], problem.row_weight[rows]
     if step.max() == 0:
         return False, problem.horizon
     targets = _split_targets(problem, rows, np.zeros((len(rows), 1)))
-    cell = partition(problem, aggregation, rows, targets, rng)[problem.logged_action[rows]]
+    learned = learned_features(None, pairs)
+    aggregation = table or Trees(pairs, learned, rows, targets, rng)
+    cell = fit_partition(aggregation, pairs, learned, rows)[1][problem.logged_action[rows]]
     reward, terminal = problem.signals[rows, 0], problem.terminal[rows]
     early = step + 1 != problem.time_limit
     if _depends_on_step(reward, cell, step, weight):
@@ -141,7 +174,7 @@ def _time_dependence(
     return False, problem.horizon
 
 
-def _depends_on_step(outcome: Floats, cell: Ints, step: Ints, weight: Floats) -> bool:
+def _depends_on_step(outcome: Floats, cell: Cells, step: Ints, weight: Floats) -> bool:
     """Analysis of variance: does the step explain, beyond chance, some of what cells do not?"""
     if len(outcome) == 0 or np.ptp(outcome) == 0:
         return False
