@@ -2,9 +2,11 @@
 
 import html
 import math
+import re
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 
 def render(template: str, **values: object) -> str:
@@ -37,6 +39,11 @@ def format_together(*numbers: float) -> list[str]:
     return [f"{number:z,.{places}f}" for number in numbers]
 
 
+def _with_commands(text: str) -> Markup:
+    """A message, with the commands and flags that it quotes for the terminal set as code."""
+    return Markup(re.sub(r"`((?:reagent-lite|--)[^`]*)`", r"<code>\1</code>", escape(text)))
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -50,6 +57,7 @@ def _environment() -> Environment:
     environment.filters |= {
         "number": lambda value: format_together(value)[0],
         "count_of": "{:,.0f}".format,
+        "message": _with_commands,
         "percent": "{:.1%}".format,
         "level": lambda share: f"{100 * share:.4g}%",
     }

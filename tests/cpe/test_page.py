@@ -83,6 +83,19 @@ def test_the_page_in_a_browser(report, browser, tmp_path):
 
 
 @pytest.mark.slow
+def test_segments_and_the_tree_in_a_browser(logs, browser, tmp_path):
+    kinds = [{ODD: ODD if row % 2 else "plain"} for row in range(len(logs))]
+    logs = with_column(logs, "state_features", kinds)
+    evaluate(logs, tmp_path, policy=lambda frame: frame[ODD].replace("plain", "b"))
+    for width in (1280, 360):
+        page = opened(browser, tmp_path, width)
+        segments = page.locator("section:has(h2:text('Lift by segment')) td.name").all_inner_texts()
+        assert sorted(segments) == [f"{ODD} {ODD}", f"{ODD} plain"]
+        assert page.inner_text(".tree").startswith(f"if {ODD} is ")
+        assert sorted(page.locator(".tree strong").all_inner_texts()) == [ODD, "b"]
+
+
+@pytest.mark.slow
 def test_a_comparison_in_a_browser(comparison, browser, tmp_path):
     comparison.save(tmp_path)
     for width in (1280, 360):
