@@ -2,7 +2,7 @@
 # docker build --target pipeline .   every command, and Spark
 
 FROM python:3.11-slim-bookworm AS base
-ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1 ORT_DISABLE_TELEMETRY=1
 RUN useradd --uid 10001 --create-home reagent && install -d -o reagent /logs /data
 WORKDIR /app
 

@@ -5,6 +5,7 @@ use, so that a process which only serves loads neither torch nor Spark.
 """
 
 import logging
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,10 @@ _MODULES = {
     "tune": "pipeline.tune",
 }
 __all__ = list(_MODULES)
+
+# ONNX Runtime's official builds send telemetry unless this is set before it starts. It is set here
+# because this file runs before any module of the package can import it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Without a handler, Python would print the warnings of a program that has not set up logging.
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -5,14 +5,17 @@ from typing import Annotated
 
 import typer
 
-from reagent_lite.cli.app import BundlePath, app
+from reagent_lite.cli.app import app
 
+Served = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="A bundle, a run folder or a deployment file.")
+]
 Workers = Annotated[int, typer.Option(help="Processes that serve; at most one a core.")]
 
 
 @app.command()
 def serve(
-    bundle: BundlePath,
+    bundle: Served,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
     workers: Workers = 1,
@@ -30,6 +33,9 @@ def serve(
     seed: Annotated[int | None, typer.Option(help="Fix the exploratory draws, for tests.")] = None,
 ) -> None:
     """Serve a policy over HTTP, and follow BUNDLE when it is replaced.
+
+    A deployment file (YAML) splits the traffic between a control and a candidate, can let the
+    caller's own rule be either, and runs shadow models.
 
     If REAGENT_LITE_TOKEN is set, callers must send it as a bearer token.
     """
@@ -51,7 +57,7 @@ def serve(
 
 @app.command()
 def bench(
-    bundle: BundlePath,
+    bundle: Served,
     seconds: Annotated[float, typer.Option(help="The length of each measurement.")] = 2,
     connections: Annotated[int, typer.Option(help="For the closed and the open loop.")] = 32,
     rate: Annotated[

@@ -22,10 +22,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reagent_lite.bundle.manifest import BundleManifest
-from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.serving.log import TYPES_FILE
+from reagent_lite.serving.log_types import TYPES_FILE
 from reagent_lite.serving.metrics import Metrics
+from reagent_lite.serving.router import Router
 from reagent_lite.serving.schemas import (
     MAX_BODY_BYTES,
     ActRequest,
@@ -37,7 +37,6 @@ from reagent_lite.serving.schemas import (
     Refusal,
     RequestError,
     decode,
-    example_request,
 )
 from reagent_lite.serving.service import Service
 
@@ -56,6 +55,7 @@ _REFUSALS = {
     "400": "The body is not JSON.",
     "413": "The body is too large.",
     "422": "A field is wrong.",
+    "500": "The model failed, and the request has no default_action.",
     "503": "The log cannot be written.",
 }
 
@@ -102,6 +102,8 @@ def make_app(service: Service) -> ASGIApp:
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
         endpoint = endpoints.get(scope["path"], app) if is_post else app
+        if scope.get("method") == "HEAD":  # uvicorn, which keeps its own scope, drops the body
+            scope = {**scope, "method": "GET"}
         await endpoint(scope, receive, send)
 
     token = service.options.token
@@ -109,9 +111,28 @@ def make_app(service: Service) -> ASGIApp:
 
 
 def _add_operations(app: FastAPI, service: Service) -> None:
-    @app.get("/v1/model", summary="The manifest of the bundle being served")
-    async def model() -> BundleManifest:
-        return service.model.manifest
+    absent: dict[int | str, dict[str, Any]] = {404: _refusal("There is none.")}
+
+    @app.get("/v1/model", summary="The manifest of a bundle being served", responses=absent)
+    async def model(arm: str | None = None) -> BundleManifest:
+        """In a deployment, that of `arm`; by default the control's, or else the candidate's."""
+        for name, served in service.router.arms.items():
+            if served.model is not None and arm in (None, name):
+                return served.model.manifest
+        raise HTTPException(404, "No such arm has a bundle. See /v1/deployment.")
+
+    @app.get("/v1/deployment", summary="The deployment in force", responses=absent)
+    async def deployment() -> dict[str, Any]:
+        """The file's content, with the `model_versions` of the arms and the `shadow_versions`."""
+        router = service.router
+        if router.deployment is None:
+            raise HTTPException(
+                404, "This service has one bundle, not a deployment. See /v1/model."
+            )
+        return router.deployment.model_dump(mode="json", exclude_defaults=True) | {
+            "model_versions": {name: arm.version for name, arm in router.arms.items()},
+            "shadow_versions": [shadow.version for shadow in router.shadows],
+        }
 
     @app.get("/healthz", summary="Liveness")
     async def healthz() -> dict[str, str]:
@@ -132,7 +153,7 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     @app.get("/openapi.json", include_in_schema=False)
     async def document() -> JSONResponse:
         private = service.options.token is not None
-        return JSONResponse(_openapi(app, None if private else service.model.manifest.inputs))
+        return JSONResponse(_openapi(app, None if private else service.router))
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
@@ -223,17 +244,17 @@ class _RequireToken:
 def _route_label(scope: Scope) -> str:
     """A metric's label of bounded cardinality, whatever paths callers try."""
     path: str = scope["path"]
-    return path if path in (*_POSTS, "/v1/model", "/metrics") else "other"
+    return path if path in (*_POSTS, "/v1/model", "/v1/deployment", "/metrics") else "other"
 
 
-def _openapi(app: FastAPI, inputs: Schema | None) -> dict[str, Any]:
-    """`inputs` is None if a token is set, so that the examples tell nothing of the model."""
+def _openapi(app: FastAPI, router: Router | None) -> dict[str, Any]:
+    """`router` is None if a token is set, so that the examples tell nothing of the model."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     types = [Refusal, *(kind for post in _POSTS.values() for kind in post[2:])]
     schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")[1]
     document["components"]["schemas"] |= schemas
 
-    request = example_request(inputs) if inputs else {"state_features": {"age": 31, "plan": "pro"}}
+    request = router.example_request() if router else {"state_features": {"age": 31, "plan": "pro"}}
     examples = {
         "act": request | {"mdp_id": "visit-17"},
         "act_batch": {"requests": [request]},
@@ -255,7 +276,7 @@ def _openapi(app: FastAPI, inputs: Schema | None) -> dict[str, Any]:
     paths["/v1/feedback"]["post"]["responses"]["409"] = _refusal("The service keeps no log.")
     paths["/readyz"]["get"]["responses"]["503"] = _refusal("Not ready, and why.")
 
-    if inputs is None:
+    if router is None:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         for path in paths.keys() - _OPEN_PATHS:
             for operation in paths[path].values():

@@ -1,4 +1,4 @@
-"""`bench`: the latency and throughput of a user's own bundle."""
+"""`bench`: the latency and throughput of a user's own bundle or deployment."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,8 +24,8 @@ from reagent_lite.serving.schemas import (
     MAX_BATCH_CANDIDATES,
     MAX_BODY_BYTES,
     MAX_CANDIDATES,
-    example_request,
 )
+from reagent_lite.serving.watcher import Watcher
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ def bench(
     """Time a bundle in process and over loopback HTTP, on requests made from its manifest.
 
     Args:
-        bundle: A bundle's folder, or the run that holds it.
+        bundle: A bundle's folder, or the run that holds it. Or a deployment file, which is timed
+            only over HTTP.
         seconds: The length of each measurement.
         connections: Concurrent connections, in the closed and the open loop.
         rate: Requests a second in the open loop; by default half of what the closed loop reached.
@@ -84,8 +86,9 @@ def bench(
     ):
         if not is_valid:
             raise InputError(f"--{name} must be {rule}.")
-    policy = Policy(bundle)
-    requests = [example_request(policy.manifest.inputs, seed, candidates) for seed in range(32)]
+    router = Watcher(Path(bundle), seed=None, log=None).loaded.router
+    policy = Policy(bundle) if router.deployment is None else None
+    requests = [router.example_request(seed, candidates) for seed in range(32)]
     bodies = [msgspec.json.encode(request) for request in requests]
     most_in_body = MAX_BODY_BYTES // (max(map(len, bodies)) + 16)
     size = max(min(batch_size, most_in_body, MAX_BATCH_CANDIDATES // candidates), 1)
@@ -101,7 +104,7 @@ def bench(
         ThreadPoolExecutor(1) as thread,  # a notebook's own thread already runs an event loop
         progress_bar() as progress,
     ):
-        task = progress.add_task("Timing", total=6)
+        task = progress.add_task("Timing", total=4 if policy is None else 6)
 
         def measure(name: str, size: int, run: Callable[[float], _Timing]) -> Measurement:
             run(min(seconds / 5, 1))  # a warm-up
@@ -116,12 +119,13 @@ def bench(
                 generate_load, url + path, sent, connections=connections, seconds=seconds, rate=rate
             ).result()
 
-        measure("in process", 1, lambda s: _repeat(lambda: policy.act(**next(singles)), s))
-        measure(
-            f"in process, batch of {size}",
-            size,
-            lambda s: _repeat(lambda: policy.act_batch(batch), s),
-        )
+        if policy is not None:
+            measure("in process", 1, lambda s: _repeat(lambda: policy.act(**next(singles)), s))
+            measure(
+                f"in process, batch of {size}",
+                size,
+                lambda s: _repeat(lambda: policy.act_batch(batch), s),
+            )
         measure("HTTP, 1 connection", 1, post("/v1/act", bodies, 1))
         closed = measure(
             f"HTTP, closed loop of {connections}", 1, post("/v1/act", bodies, connections)

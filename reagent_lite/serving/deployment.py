@@ -12,6 +12,7 @@ import yaml
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from reagent_lite.data.values import EMPTY_TEXT
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike, atomic_file
 from reagent_lite.serving.schemas import MAX_CANDIDATES, MAX_NAME, MAX_NUMBER
@@ -23,6 +24,8 @@ ArmName = Literal["control", "candidate"]
 CALLER = "caller"
 """The `model_version` of a decision that the caller's own `default_action` made."""
 MAX_SHADOWS = 8
+MAX_MISSING = 0.5
+"""The default of `max_missing`, and its value for a bundle that is served without a deployment."""
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Path = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
@@ -74,13 +77,13 @@ class Deployment(Section):
     arms: Arms
     shadow: list[_Path] = Field([], max_length=MAX_SHADOWS)
     """Bundles that decide and are logged, but never act."""
-    ramp: list[_Share] = []
+    ramp: list[_Share] = Field([])
     """The shares that `monitor --apply` moves through."""
     actions: list[_Name] | None = Field(None, min_length=1, max_length=MAX_CANDIDATES)
-    """The caller's discrete actions, for requests without `possible_actions`."""
+    """The discrete actions of a request without `possible_actions`; by default the bundles'."""
     action_ranges: dict[_Name, tuple[_Bound, _Bound]] | None = Field(None, min_length=1)
     """The lowest and the highest value of each part of the caller's continuous action."""
-    max_missing: _Share = 0.5
+    max_missing: _Share = MAX_MISSING
     """If a larger fraction of a model's state features is missing, `default_action` answers."""
 
     @field_validator("shadow", "ramp", mode="before")
@@ -96,12 +99,21 @@ class Deployment(Section):
             raise ValueError("each share in ramp must be above the one before")
         if self.actions and self.action_ranges:
             raise ValueError("give actions, or action_ranges if they are continuous, but not both")
+        if not set(self.actions or ()).isdisjoint(EMPTY_TEXT):
+            raise ValueError("an action cannot be named NaN, which logs take for a missing value")
         if self.actions and len(set(self.actions)) < len(self.actions):
             raise ValueError("list each of the actions once")
         for name, (low, high) in (self.action_ranges or {}).items():
             if low > high:
                 raise ValueError(f"write action_ranges.{name} as [lowest, highest]")
+        if self.action_ranges is None and any(arm.noise for arm in self.named_arms.values()):
+            raise ValueError("noise needs action_ranges, such as `action_ranges: {bid: [0, 4]}`")
         return self
+
+    @property
+    def named_arms(self) -> dict[str, Arm]:
+        """The control, and then the candidate if there is one."""
+        return {name: arm for name, arm in self.arms if arm is not None}
 
     @property
     def candidate_share(self) -> float:
@@ -133,8 +145,8 @@ def assign_arm(experiment: str, unit: str | int, candidate_share: float) -> ArmN
 
 
 def bundle_path(deployment_file: PathLike, written: str) -> Path:
-    """Where a path that is written in a deployment file leads. Links are not resolved."""
-    return Path(deployment_file).parent / written
+    """Where a path that is written in a deployment file leads. It may be a link."""
+    return Path(deployment_file).resolve().parent / written
 
 
 def read_deployment(path: PathLike) -> Deployment:

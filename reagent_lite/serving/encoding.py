@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import compress
 from types import NoneType
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from reagent_lite.data.actions import Continuous, Discrete, Parametric
+from reagent_lite.data.actions import Discrete, Parametric
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.data.values import (
     EMPTY_TEXT,
     MAX_DEPTH,
     MAX_EXACT_INTEGER,
+    MAX_FEATURES,
     BadValueError,
     FeatureEncoder,
     Scalar,
@@ -27,9 +28,12 @@ from reagent_lite.data.values import (
     flatten,
     is_list,
     to_scalar,
+    to_text,
 )
 from reagent_lite.serving.schemas import (
     MAX_CANDIDATES,
+    MAX_EXTRA_FEATURES,
+    MAX_NAME,
     MAX_NUMBER,
     MAX_TEXT,
     ActRequest,
@@ -41,10 +45,25 @@ from reagent_lite.serving.schemas import (
 Features = dict[str, Any]
 Anomaly = tuple[Literal["missing", "unseen", "out_of_range", "unknown", "unlogged"], str, str]
 """A value that is served but counted: the metric, the request's field, the feature."""
+Fallback = Literal["model_error", "missing_features", "unknown_actions"]
+"""Why a request's default action took the place of the model's."""
 
 _NO_RANGE = (0, math.inf, -math.inf)
 _NUMBERS = (float, int)
 _NEVER_NESTED = (str, int, float, NoneType, np.generic, date)
+
+
+@dataclass(slots=True)
+class DefaultAction:
+    """What the caller's own system would do."""
+
+    action: str | Features
+    """As it is logged."""
+    index: int | None
+    """Among the request's candidates; None if it has no list of them that holds the action."""
+    probability: float | None
+    probabilities: list[float] | None
+    """The caller's probability of every candidate, if that can be known."""
 
 
 @dataclass(slots=True)
@@ -58,29 +77,48 @@ class EncodedRequest:
     logged_state: Features
     logged_candidates: list[Any]
     anomalies: list[Anomaly]
+    default: DefaultAction | None = None
+    fallback: Fallback | None = None
+    all_actions: list[str] | None = None
+    """The possible discrete actions, if they may include some that only another arm knows."""
+
+    def extra_features(self) -> int:
+        """How many more features it holds than the model takes."""
+        count = len(self.logged_state) - len(self.state)
+        if self.candidates and type(self.candidates[0]) is list:
+            count += sum(map(len, self.logged_candidates)) - sum(map(len, self.candidates))
+        return max(count, 0)
 
 
 class RequestEncoder:
     """Checks and encodes requests for one model. Its methods raise `RequestError`."""
 
-    def __init__(self, inputs: Schema) -> None:
-        self.states = FeatureMapEncoder("state_features", inputs.state_features)
-        self.actions: DiscreteActions | ParametricActions | ContinuousActions
+    def __init__(
+        self,
+        state_features: Sequence[Feature],
+        actions: "DiscreteActions | ParametricActions | ContinuousActions",
+    ) -> None:
+        self.states = FeatureMapEncoder("state_features", state_features)
+        self.actions = actions
+
+    @classmethod
+    def for_model(cls, inputs: Schema) -> Self:
         match inputs.action_space:
             case Discrete(names=names):
-                self.actions = DiscreteActions(list(names))
+                return cls(inputs.state_features, DiscreteActions(list(names)))
             case Parametric(features=features):
-                self.actions = ParametricActions(features)
-            case Continuous():
-                self.actions = ContinuousActions()
+                return cls(inputs.state_features, ParametricActions(features))
+            case _:
+                return cls(inputs.state_features, ContinuousActions())
 
-    def encode(self, request: ActRequest) -> EncodedRequest:
+    def encode(self, request: ActRequest, may_lack_features: bool = False) -> EncodedRequest:
+        """With `may_lack_features`, a state in which the model knows no feature is not refused."""
         if request.mdp_id in EMPTY_TEXT or request.unit_id in EMPTY_TEXT:
             check_ids(mdp_id=request.mdp_id, unit_id=request.unit_id)
         anomalies: list[Anomaly] = []
         raw_state = {} if request.state_features is None else request.state_features
         try:
-            state, logged_state = self.states.encode(raw_state, anomalies)
+            state, logged_state = self.states.encode(raw_state, anomalies, may_lack_features)
         except RequestError as error:
             raise error.within("state_features") from None
         candidates, logged_candidates = self.actions.encode(request.possible_actions, anomalies)
@@ -88,53 +126,58 @@ class RequestEncoder:
             request, state, candidates, logged_state, logged_candidates, anomalies
         )
 
-    def encode_batch(self, requests: Sequence[ActRequest]) -> list[EncodedRequest]:
-        encoded = []
-        for index, request in enumerate(requests):
-            try:
-                encoded.append(self.encode(request))
-            except RequestError as error:
-                raise error.within(f"requests[{index}]") from None
-        return encoded
-
 
 # One class for each action space. `encode` takes a request's `possible_actions`, and gives the
 # candidates as the model takes them and as the log keeps them.
 
 
 class DiscreteActions:
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
+    def __init__(self, names: list[str], *, any_name: bool = False) -> None:
+        """With `any_name` other names are taken too, and have the index -1."""
+        self.all_names, self.any_name = names, any_name
         self._indexes = {name: index for index, name in enumerate(names)}
         self._vocabulary = Vocabulary(names)
         self._all_indexes = list(range(len(names)))
 
     def encode(self, actions: list[Any] | None, _: list[Anomaly]) -> tuple[list[Any], list[Any]]:
         if actions is None:
-            return self._all_indexes, self._names
+            return self._all_indexes, self.all_names
+        names = self.names(actions)
+        return [self._indexes.get(name, -1) for name in names], names
+
+    def names(self, actions: list[Any] | None) -> list[str]:
+        """A request's `possible_actions`, in the vocabulary's spelling."""
+        if actions is None:
+            return self.all_names
         _check_count(actions)
-        chosen: dict[int, str] = {}
+        chosen: dict[str, None] = {}
         for position, action in enumerate(actions):
-            index = self._indexes.get(action) if type(action) is str else None
-            if index is None:
-                index = self._find(action, f"possible_actions[{position}]")
-            if index in chosen:
+            name = action
+            if type(action) is not str or action not in self._indexes:
+                name = self.name_of(action, f"possible_actions[{position}]")
+            if name in chosen:
                 problem = f"repeats {describe(action)}. List each action once, by name, not a mask."
                 raise RequestError(f"possible_actions[{position}]", problem)
-            chosen[index] = self._names[index]
-        return list(chosen), list(chosen.values())
+            chosen[name] = None
+        return list(chosen)
 
-    def _find(self, action: object, field: str) -> int:
+    def name_of(self, action: object, field: str) -> str:
         try:
-            name = _within_limits(to_scalar(action), exact=True)
+            value = _within_limits(to_scalar(action), exact=True)
         except BadValueError:
-            name = None
-        index = None if name is None else self._vocabulary.find(name)
-        if index is None:
-            examples = ", ".join(map(repr, self._names[:10]))
+            value = None
+        index = None if value is None else self._vocabulary.find(value)
+        if index is not None:
+            return self.all_names[index]
+        if not self.any_name:
+            examples = ", ".join(map(repr, self.all_names[:10]))
             problem = f"{describe(action)} is not one of the model's actions, such as {examples}."
             raise RequestError(field, problem)
-        return index
+        name = "" if value is None else to_text(value).strip()
+        if name in EMPTY_TEXT or len(name) > MAX_NAME:
+            problem = f"must be a name of 1 to {MAX_NAME} characters, not {describe(action)}."
+            raise RequestError(field, problem)
+        return name
 
 
 class ParametricActions:
@@ -148,6 +191,7 @@ class ParametricActions:
             raise RequestError("possible_actions", "is required: a list of feature maps.")
         _check_count(candidates)
         rows, logged = [], []
+        extra = 0
         for index, candidate in enumerate(candidates):
             try:
                 row, features = self._encoder.encode(candidate, anomalies)
@@ -155,6 +199,9 @@ class ParametricActions:
                 raise error.within(f"possible_actions[{index}]") from None
             rows.append(row)
             logged.append(features)
+            extra += len(features) - len(row)
+            if extra > MAX_EXTRA_FEATURES:
+                raise too_many_features("possible_actions")
         return rows, logged
 
 
@@ -192,9 +239,15 @@ class FeatureMapEncoder:
         self._missing: list[Anomaly] = [("missing", field, feature.name) for feature in features]
         self._unknown: Anomaly = ("unknown", field, "")
 
-    def encode(self, raw: object, anomalies: list[Anomaly]) -> tuple[list[float], Features]:
+    def encode(
+        self, raw: object, anomalies: list[Anomaly], may_lack_features: bool = False
+    ) -> tuple[list[float], Features]:
         """The model's row, and the features to log: flat, and each as the model read it."""
         features = raw if type(raw) is dict else self.flatten(raw)
+        if len(features) > MAX_FEATURES:
+            raise RequestError(
+                "", f"has {len(features):,} features; the limit is {MAX_FEATURES:,}."
+            )
         row, others = self._encode_plain_values(features)
         if not others and len(features) == len(row):
             return row, features
@@ -215,8 +268,8 @@ class FeatureMapEncoder:
                 if name not in self.parents:
                     unknown += 1
                 anomalies.append(self._unknown)
-        is_allowed_empty = self._may_be_empty and not features
-        if self.features and unknown == len(features) and not is_allowed_empty:
+        is_allowed = may_lack_features or (self._may_be_empty and not features)
+        if self.features and unknown == len(features) and not is_allowed:
             raise self.no_known_feature()
         anomalies += compress(self._missing, map(math.isnan, row))
         return row, logged
@@ -276,6 +329,8 @@ class FeatureMapEncoder:
 
     def _read_unknown(self, name: str, raw: object) -> Scalar:
         """The value to log for a feature that the model does not know."""
+        if (type(raw) is float or type(raw) is int) and abs(raw) <= MAX_EXACT_INTEGER:
+            return raw
         if name in self.parents and isinstance(raw, str) and raw.startswith(("[", "{")):
             raise RequestError(name, "must be a list or a map, not text that spells one.")
         try:
@@ -314,6 +369,11 @@ def to_action_list(actions: Any) -> list[Any]:
     if isinstance(actions, str | bytes | Mapping) or not isinstance(actions, Iterable):
         raise RequestError("possible_actions", f"must be a list, not {describe(actions)}.")
     return list(actions)
+
+
+def too_many_features(field: str) -> RequestError:
+    problem = f"hold over {MAX_EXTRA_FEATURES:,} features that no model takes. Send fewer at once."
+    return RequestError(field, problem)
 
 
 def _parents(name: str) -> list[str]:

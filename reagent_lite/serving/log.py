@@ -1,30 +1,31 @@
 """The decision log: decisions and feedback as rows that the timeline reads without settings."""
 
-import fcntl
-import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from reagent_lite.data.actions import ActionKind
+from reagent_lite.data.actions import ActionSpace
 from reagent_lite.data.schema import Schema
-from reagent_lite.data.values import (
-    MISSING_WORDS,
-    BadValueError,
-    Scalar,
-    parse_number,
-    to_microseconds,
-)
-from reagent_lite.errors import InputError, newer_format
+from reagent_lite.data.values import to_microseconds
+from reagent_lite.errors import InputError
+from reagent_lite.serving.deployment import Deployment
 from reagent_lite.serving.encoding import EncodedRequest, Features
 from reagent_lite.serving.log_file import LogFile
+from reagent_lite.serving.log_types import (
+    FORMAT_VERSION,
+    MAX_EXTRA_NAMES,
+    MAX_RECURRING_NAMES,
+    MIN_SIGHTINGS,
+    Column,
+    FeatureTypes,
+)
 from reagent_lite.serving.models import Decision
+from reagent_lite.serving.router import Routed
 from reagent_lite.serving.schemas import (
     MAX_NAME,
     MAX_NUMBER,
@@ -33,15 +34,6 @@ from reagent_lite.serving.schemas import (
     check_ids,
     describe,
 )
-
-FORMAT_VERSION = 1
-TYPES_FILE = ".types"  # hidden, so that `LOG_DIR/*` names only logs
-MAX_EXTRA_NAMES = 500
-
-Column = Literal["state_features", "possible_actions", "metrics"]
-Kind = Literal["number", "text"]
-
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -59,6 +51,15 @@ class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
     possible_actions: list[Any] | None = None
     action_index: int | None = None
     action_probabilities: list[float] | None = None
+    # The timeline of any release carries these along, so they need no new format version.
+    experiment: str | None = None
+    arm: str | None = None
+    arm_version: str | None = None
+    candidate_share: float | None = None
+    fallback: str | UnsetType | None = UNSET
+    default_action: str | Features | None = None
+    default_action_probability: float | None = None
+    shadow: dict[str, Decision] | None = None
 
 
 class FeedbackRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -90,19 +91,27 @@ class DecisionLog:
         """Why the log cannot be written, or None."""
         return self._decisions.problem or self._feedback.problem
 
-    def admit_model(self, inputs: Schema) -> None:
-        """Raises `InputError` if this model's decisions cannot be logged in the folder."""
+    def admit_models(self, *schemas: Schema) -> None:
+        """Raises `InputError` if these models' decisions cannot be logged in the folder."""
         try:
-            self._types.admit_model(inputs)
+            self._types.admit_model(*schemas)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another --log-dir."
             ) from error
 
-    def write_decisions(
-        self, requests: Sequence[EncodedRequest], decisions: Sequence[Decision]
-    ) -> None:
-        rows = [self._decision_row(*pair) for pair in zip(requests, decisions, strict=True)]
+    def admit_actions(self, space: ActionSpace) -> None:
+        """Raises `RequestError` if a request's actions are not of the folder's kind."""
+        self._types.admit_actions(space)
+
+    def write_decisions(self, decided: Sequence[Routed], deployment: Deployment | None) -> None:
+        rows = [self._decision_row(one.encoded, one.decision) for one in decided]
+        if deployment is not None:
+            experiment, share = deployment.experiment, deployment.candidate_share
+            for row, one in zip(rows, decided, strict=True):
+                row.experiment, row.candidate_share = experiment, share
+                row.arm, row.arm_version = one.arm.name, one.arm.version
+                row.fallback, row.shadow = one.encoded.fallback, one.shadow
         self._decisions.append(self._to_lines(rows))
 
     def feedback_row(self, feedback: Feedback) -> FeedbackRow:
@@ -119,8 +128,9 @@ class DecisionLog:
         if refused := metrics.keys() - self._types.admit("metrics", metrics).keys():
             raise RequestError(
                 f"metrics.{min(refused)}",
-                f"cannot be logged. A log takes up to {MAX_EXTRA_NAMES} names, of 1 to {MAX_NAME} "
-                "printable characters, that differ in more than case.",
+                f"cannot be logged. A name has 1 to {MAX_NAME} printable characters, and differs "
+                f"from the others in more than case. After the first {MAX_EXTRA_NAMES}, a log "
+                f"takes a name that is sent {MIN_SIGHTINGS} times, up to {MAX_RECURRING_NAMES:,}.",
             )
         return FeedbackRow(
             FORMAT_VERSION,
@@ -173,11 +183,15 @@ class DecisionLog:
         )
         if request.unit_id is not None:
             row.unit_id = str(request.unit_id)
-        if candidates:
+        if "action_index" in decision:
             row.possible_actions = candidates
             row.action_index = index = decision["action_index"]
             row.action = candidates[index]
-            row.action_probabilities = decision["probabilities"]
+            row.action_probabilities = decision.get("probabilities")
+        if (default := encoded.default) is not None:
+            row.default_action = default.action
+            row.default_action_probability = default.probability
+            row.fallback = encoded.fallback
         return row
 
     def _loggable(self, column: Column, features: Features, encoded: EncodedRequest) -> Features:
@@ -197,141 +211,3 @@ class DecisionLog:
             self._second = second
             self._second_text = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
         return now, f"{self._second_text}.{fraction:06}Z"
-
-
-class _StoredTypes(msgspec.Struct):
-    format_version: int = FORMAT_VERSION
-    action_kind: ActionKind | None = None
-    types: dict[Column, dict[str, Kind]] = {}
-    extra_names: dict[Column, int] = {}
-    """How many of the names came from requests rather than from a model."""
-
-
-class _Version(msgspec.Struct):
-    format_version: int
-
-
-class FeatureTypes:
-    """The type of each feature in a log folder, shared by all workers, restarts and models.
-
-    The timeline needs one type for each feature. A model settles it for the features that it knows.
-    For any other, the first value to be logged does.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._stored = _StoredTypes()
-
-    def admit_model(self, inputs: Schema) -> None:
-        """Raises `InputError` if its decisions could not be read together with earlier ones."""
-        advice = "Serve this bundle with another --log-dir."
-        with self._updating() as stored:
-            if stored.action_kind not in (None, inputs.action_kind):
-                raise InputError(
-                    f"{self._folder} logs {stored.action_kind} actions, and this bundle's are "
-                    f"{inputs.action_kind}. {advice}"
-                )
-            stored.action_kind = inputs.action_kind
-            columns: tuple[Column, Column] = ("state_features", "possible_actions")
-            groups = inputs.state_features, inputs.action_features
-            for column, features in zip(columns, groups, strict=True):
-                types = stored.types.setdefault(column, {})
-                for feature in features:
-                    kind = feature.kind
-                    if kind and types.setdefault(feature.name, kind) != kind:
-                        raise InputError(
-                            f"{self._folder} logs the feature {feature.name!r} as "
-                            f"{types[feature.name]}, and this bundle takes it as {kind}. {advice}"
-                        )
-
-    def admit(self, column: Column, features: Features) -> Features:
-        """Those of the features that can be logged. New names are recorded, while there is room."""
-        types = self._stored.types.get(column, {})
-        if not features.keys() <= types.keys():
-            types = self._record_new_names(column, features)
-        kept = {}
-        for name, value in features.items():
-            kind = types.get(name)
-            if type(value) is not str:
-                if kind == "number" or (kind == "text" and value is None):
-                    kept[name] = value
-            elif kind == "text":
-                kept[name] = value
-            elif kind == "number":
-                with suppress(BadValueError):
-                    number = parse_number(value)
-                    if number is None or abs(number) <= MAX_NUMBER:
-                        kept[name] = number
-        return kept
-
-    def _record_new_names(self, column: Column, features: Features) -> dict[str, Kind]:
-        """Returns the column's types, with those of the new names that could be added."""
-        types = self._stored.types.get(column, {})
-        new = {name: _first_kind(features[name]) for name in features if name not in types}
-        new_kinds = {name: kind for name, kind in new.items() if kind}
-        if new_kinds and _addable(new_kinds, self._stored, column):
-            with self._updating() as stored:  # another worker may have recorded them meanwhile
-                names = _addable(new_kinds, stored, column)
-                types = stored.types.setdefault(column, {})
-                types |= {name: new_kinds[name] for name in names}
-                stored.extra_names[column] = stored.extra_names.get(column, 0) + len(names)
-        return types
-
-    @contextmanager
-    def _updating(self) -> Iterator[_StoredTypes]:
-        """The file's content, under a lock that all workers honor. Saved if the block succeeds."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        file = self._folder / TYPES_FILE
-        # NFS grants an exclusive lock only on a file that is open for writing. Unlike with
-        # `locks.lock_file` the file stays, as services of any release that share the folder expect.
-        with (self._folder / ".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            before = file.read_bytes() if file.exists() else b""
-            stored = _read_types(before or msgspec.json.encode(self._stored), file)
-            yield stored
-            after = msgspec.json.encode(stored)
-            if after != before:
-                with (self._folder / f"{TYPES_FILE}.new").open("wb") as scratch:
-                    scratch.write(after)
-                    scratch.flush()
-                    os.fsync(scratch.fileno())
-                Path(scratch.name).replace(file)
-            self._stored = stored
-
-
-def _first_kind(value: Scalar) -> Kind | None:
-    """The type that a new feature gets from its first value. A missing value does not settle it."""
-    if not isinstance(value, str):
-        return None if value is None else "number"
-    if value.strip() in ("", *MISSING_WORDS):
-        return None
-    if _ISO_DATE.match(value):  # JSON has no other way to write a time
-        with suppress(BadValueError):
-            parse_number(value)
-            return "number"
-    return "text"
-
-
-def _addable(names: Iterable[str], stored: _StoredTypes, column: Column) -> list[str]:
-    """Those of the new names that are valid and that there is room for."""
-    room = MAX_EXTRA_NAMES - stored.extra_names.get(column, 0)
-    if room <= 0:
-        return []
-    # Spark takes names that differ only in case for one name.
-    taken = {name.lower() for name in stored.types.get(column, ())}
-    addable = []
-    for name in names:
-        if 0 < len(name) <= MAX_NAME and name.isprintable() and name.lower() not in taken:
-            taken.add(name.lower())
-            addable.append(name)
-    return addable[:room]
-
-
-def _read_types(content: bytes, file: Path) -> _StoredTypes:
-    try:
-        version = msgspec.json.decode(content, type=_Version).format_version
-        if version <= FORMAT_VERSION:
-            return msgspec.json.decode(content, type=_StoredTypes)
-    except msgspec.DecodeError as error:
-        raise InputError(f"Cannot read {file}: {error}. Use another --log-dir.") from None
-    raise newer_format(file, version, FORMAT_VERSION)

@@ -23,8 +23,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from reagent_lite.serving.encoding import EncodedRequest
-from reagent_lite.serving.models import Decision
+from reagent_lite.serving.router import Routed
 
 _log = logging.getLogger(__name__)
 
@@ -37,29 +36,39 @@ _NAME_BYTES_USED, _OVERFLOW, _FIRST_SERIES = 0, 1, 2  # slots
 
 _BOUNDS = [5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5]
 _BUCKETS = [*(str(float(bound)) for bound in _BOUNDS), "+Inf"]
-_FEATURE = ["field", "feature"]
+_FIELD = ["arm", "field"]
+_FEATURE = [*_FIELD, "feature"]
 
-# By key: the metric's public name, its labels and its help text.
+# By key: the metric's public name, its labels and its help text. Outside a deployment the arm
+# is empty, and that label is left out.
 _COUNTERS = {
-    "decisions": ("decisions", ["model_version"], "Decisions answered."),
-    "actions": ("actions", ["action"], "Decisions by action name, or by the candidate's index."),
+    "decisions": ("decisions", ["arm", "model_version"], "Decisions answered."),
+    "actions": ("actions", ["arm", "action"], "Decisions by action name, or by candidate's index."),
+    "fallbacks": ("fallbacks", ["arm", "cause"], "Decisions left to the request's default_action."),
+    "refusals": ("arm_refusals", ["arm", "status"], "Requests that an arm refused or failed on."),
+    "shadow": ("shadow_decisions", ["model_version", "result"], "Requests given to a shadow."),
     "feedback": ("feedback", [], "Feedback logged."),
     "errors": ("errors", ["route", "status"], "Requests answered with a 4xx or a 5xx."),
     "missing": ("missing_features", _FEATURE, "Known features that were absent or null."),
     "unseen": ("unseen_categories", _FEATURE, "Categories that training did not see."),
     "out_of_range": ("out_of_range_features", _FEATURE, "Numbers outside the range of training."),
-    "unknown": ("unknown_features", ["field"], "Values of features that the model does not know."),
-    "unlogged": ("unlogged_features", ["field"], "Unknown values that were left out of the log."),
-    "swaps": ("bundle_swaps", ["result"], "New bundles that a worker loaded or refused."),
+    "unknown": ("unknown_features", _FIELD, "Values of features that the model does not know."),
+    "unlogged": ("unlogged_features", _FIELD, "Unknown values that were left out of the log."),
+    "swaps": ("bundle_swaps", ["result"], "Changes that a worker loaded or refused."),
 }
 _GAUGES = {
-    "model": ("model_workers", ["model_version"], "Workers that serve this model."),
-    "refusing": ("bundle_refused_workers", [], "Workers that refuse the bundle now at the path."),
+    "model": ("model_workers", ["arm", "model_version"], "Workers that serve this model."),
+    "deployment": (
+        "deployment_workers",
+        ["experiment", "candidate_share"],
+        "Workers that split the traffic in this way.",
+    ),
+    "refusing": ("bundle_refused_workers", [], "Workers that refuse a bundle or a deployment."),
     "log_problem": ("log_failing_workers", ["reason"], "Workers that cannot write the log."),
 }
 _HISTOGRAMS = {
     "request": ("request_seconds", ["route"], "From a request's headers to its response."),
-    "inference": ("inference_seconds", [], "Scoring and sampling, once for each micro-batch."),
+    "inference": ("inference_seconds", ["arm"], "Scoring and sampling, once for each micro-batch."),
 }
 
 
@@ -136,13 +145,18 @@ class Metrics(Collector):
     def __init__(self, memory: Sequence[Any], worker: int) -> None:
         self._blocks = [Block(block) for block in memory]
         self._own = self._blocks[worker]
-        self._gauge_slots: dict[str, int] = {}
+        self._gauge_slots: dict[str, set[int]] = {}
+        self._inference_seconds: dict[str, Histogram] = {}
         for series, slot in self._own.slots().items():
             if series[0] in _GAUGES:  # left by the worker that this one replaces
                 self._own.values[slot] = 0
         for series in ("feedback",), ("refusing",), ("swaps", "loaded"), ("swaps", "refused"):
             self._own.slot(series)  # reported as 0 from the start
-        self.inference_seconds = Histogram(self._own, "inference")
+
+    def inference_seconds(self, arm: str) -> Histogram:
+        if arm not in self._inference_seconds:
+            self._inference_seconds[arm] = Histogram(self._own, "inference", arm)
+        return self._inference_seconds[arm]
 
     def request_seconds(self, path: str) -> Histogram:
         return Histogram(self._own, "request", path)
@@ -150,27 +164,33 @@ class Metrics(Collector):
     def add(self, *series: str, amount: int = 1) -> None:
         self._own.values[self._own.slot(series)] += amount
 
-    def count_decisions(
-        self, requests: Sequence[EncodedRequest], decisions: Sequence[Decision]
-    ) -> None:
+    def count_decisions(self, decided: Sequence[Routed]) -> None:
         values, slot = self._own.values, self._own.slot
-        values[slot(("decisions", decisions[0]["model_version"]))] += len(decisions)
-        if "action_index" in decisions[0]:
-            label = "action" if isinstance(decisions[0]["action"], str) else "action_index"
-            for decision in decisions:
-                values[slot(("actions", str(decision[label])))] += 1
-        for request in requests:
-            for anomaly in request.anomalies:
-                values[slot(anomaly)] += 1
+        for one in decided:
+            arm, decision = one.arm.name, one.decision
+            values[slot(("decisions", arm, decision["model_version"]))] += 1
+            if isinstance(decision["action"], str):
+                values[slot(("actions", arm, decision["action"]))] += 1
+            elif "action_index" in decision:
+                values[slot(("actions", arm, str(decision["action_index"])))] += 1
+            if one.encoded.fallback is not None:
+                values[slot(("fallbacks", arm, one.encoded.fallback))] += 1
+            for key, field, feature in one.encoded.anomalies:
+                if key != "unknown" or one.arm.model is not None:  # a caller's arm knows none
+                    values[slot((key, arm, field, feature))] += 1
+            if one.shadow is not None:
+                for version, record in one.shadow.items():
+                    values[slot(("shadow", version, record.get("error", "decided")))] += 1
 
-    def set_gauge(self, gauge: str, labels: Series | None) -> None:
-        """Move this worker's 1 in the gauge to these labels. None takes it away."""
-        previous = self._gauge_slots.pop(gauge, None)
-        if labels is not None:
-            self._gauge_slots[gauge] = self._own.slot((gauge, *labels))
-            self._own.values[self._gauge_slots[gauge]] = 1
-        if previous is not None and previous != self._gauge_slots.get(gauge):
-            self._own.values[previous] = 0
+    def set_gauge(self, gauge: str, *series: Series | None) -> None:
+        """This worker counts 1 in the gauge for each set of labels but None, and 0 for others."""
+        previous = self._gauge_slots.get(gauge, set())
+        slots = {self._own.slot((gauge, *labels)) for labels in series if labels is not None}
+        self._gauge_slots[gauge] = slots
+        for slot in slots:
+            self._own.values[slot] = 1
+        for slot in previous - slots:
+            self._own.values[slot] = 0
 
     def log_problem(self) -> str | None:
         """Why any worker cannot write its log, since a probe reaches only one of them."""
@@ -184,12 +204,19 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            for sample in family.samples:
+                if sample.labels.get("arm") == "":
+                    del sample.labels["arm"]
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         sums = totals(self._blocks)
         for kind, table in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
             for key, (name, labels, help_text) in table.items():
                 family = kind(f"reagent_lite_{name}", help_text, labels=labels)
                 for values, total in sorted(sums[key].items()):
-                    if total or key != "model":  # a model that no worker serves is left out
+                    if total or key not in ("model", "deployment"):  # only those in service
                         family.add_metric(values[: len(labels)], total)
                 yield family
         for key, (name, labels, help_text) in _HISTOGRAMS.items():

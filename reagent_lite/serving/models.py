@@ -1,33 +1,28 @@
-"""A model that turns encoded requests into decisions, and a watcher that swaps in new bundles."""
+"""A model that turns encoded requests into decisions."""
 
-import asyncio
 import math
 import os
 import random
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, count
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from reagent_lite.bundle.manifest import GRAPH_FILE, MANIFEST_FILE, find_bundle
+from reagent_lite.arrays import Floats
+from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.actions import Discrete
 from reagent_lite.data.choices import Choices
-from reagent_lite.data.schema import Schema
-from reagent_lite.errors import InputError, ModelError
+from reagent_lite.errors import ModelError
 from reagent_lite.serving.encoding import EncodedRequest, RequestEncoder
-from reagent_lite.serving.schemas import example_request, to_request
 
 Decision = dict[str, Any]
 """With the fields of `schemas.Decision`."""
 
 CANDIDATES_PER_INFERENCE = 8_192  # bounds the memory of one inference
 _LOG_DENSITY_LIMIT = 690.0  # a density is logged as neither 0 nor infinity
-_POLL_SECONDS = 0.1
-_POLLS_PER_RETRY = 100  # a bundle may be refused for a passing cause, such as a full disk
 
 
 class Model:
@@ -37,7 +32,7 @@ class Model:
         self.bundle = bundle
         self.manifest = bundle.manifest
         self.version = bundle.manifest.model_version
-        self.encoder = RequestEncoder(bundle.manifest.inputs)
+        self.encoder = RequestEncoder.for_model(bundle.manifest.inputs)
         self._rng = np.random.default_rng(seed)
         self._uniform = random.Random(int(self._rng.integers(2**63))).random
         space = bundle.action_space
@@ -73,14 +68,12 @@ class Model:
         q_values, all_probabilities = q_array.tolist(), probability_array.tolist()
         self.check_finite(sum(q_values) + sum(all_probabilities))
 
-        ids = _new_ids(len(requests))
+        ids = new_ids(len(requests))
         decisions = []
         for row, encoded in enumerate(requests):
             start, stop = offsets[row], offsets[row + 1]
             probabilities = all_probabilities[start:stop]
-            # Inverse transform sampling. It never picks an action whose probability is 0.
-            cumulative = list(accumulate(probabilities))
-            index = bisect_right(cumulative, self._uniform() * cumulative[-1])
+            index = draw_index(probabilities, self._uniform())
             # A discrete action is answered by name, and a parametric one as it was sent.
             actions: Any = encoded.logged_candidates
             if self._all_actions is None:
@@ -103,10 +96,6 @@ class Model:
         distribution = self.bundle.distribution(states)
         self.check_finite(distribution.mean.sum())
         actions = distribution.sample(self._rng)
-        densities = [None] * len(requests)
-        if distribution.std:
-            log_densities = distribution.log_density(actions)
-            densities = np.exp(log_densities.clip(-_LOG_DENSITY_LIMIT, _LOG_DENSITY_LIMIT)).tolist()
         names = [feature.name for feature in self.bundle.action_space.features]
         return [
             {
@@ -116,56 +105,26 @@ class Model:
                 "model_version": self.version,
             }
             for decision_id, action, density in zip(
-                _new_ids(len(requests)), actions.tolist(), densities, strict=True
+                new_ids(len(requests)),
+                actions.tolist(),
+                densities(distribution, actions),
+                strict=True,
             )
         ]
 
 
-class ModelWatcher:
-    """Holds the model at one path, and replaces it when the files there change."""
+def draw_index(probabilities: list[float], uniform: float) -> int:
+    """Inverse transform sampling. It never picks an action whose probability is 0."""
+    cumulative = list(accumulate(probabilities))
+    return bisect_right(cumulative, uniform * cumulative[-1])
 
-    def __init__(self, path: Path, seed: int | None, admit: Callable[[Schema], None]) -> None:
-        """`admit` raises `InputError` for a model that must not be served."""
-        self._path, self._seed, self._admit = path, seed, admit
-        self._loads = 0
-        self._first_signature = _file_signature(path)
-        self.model = self._load()
 
-    async def watch(self, on_swap: Callable[[Exception | None], None]) -> None:
-        """Poll until canceled. `on_swap` gets None for a new model, or why it was refused."""
-        tried = previous = self._first_signature
-        is_refused = False
-        for poll in count():
-            await asyncio.sleep(_POLL_SECONDS)
-            signature = await asyncio.to_thread(_file_signature, self._path)
-            # Files that changed since the last poll may still be being copied.
-            is_settled, previous = signature == previous, signature
-            is_new = signature != tried
-            if not (is_settled and (is_new or (is_refused and poll % _POLLS_PER_RETRY == 0))):
-                continue
-            tried = signature
-            try:
-                self.model = await asyncio.to_thread(self._load)
-            except Exception as error:  # whatever is wrong with it, the old model goes on serving
-                is_refused = True
-                if is_new:
-                    on_swap(error)
-            else:
-                is_refused = False
-                on_swap(None)
-
-    def _load(self) -> Model:
-        seed = None if self._seed is None else [self._seed, self._loads]
-        model = Model(Bundle(self._path), seed)
-        try:  # a trial decision, which also warms the session up for the first caller
-            model.decide([model.encoder.encode(to_request(example_request(model.manifest.inputs)))])
-        except Exception as error:  # ONNX Runtime's errors share no other base class
-            raise InputError(
-                f"{self._path} cannot make a decision ({error}). Export the policy again."
-            ) from error
-        self._admit(model.manifest.inputs)
-        self._loads += 1
-        return model
+def densities(distribution: SquashedNormal, actions: Floats) -> list[float | None]:
+    """The density to log for each action, or None if the distribution has no noise."""
+    if not distribution.std:
+        return [None] * len(actions)
+    log_densities = distribution.log_density(actions)
+    return list(np.exp(log_densities.clip(-_LOG_DENSITY_LIMIT, _LOG_DENSITY_LIMIT)).tolist())
 
 
 def _chunks(requests: Sequence[EncodedRequest]) -> Iterator[Sequence[EncodedRequest]]:
@@ -177,16 +136,6 @@ def _chunks(requests: Sequence[EncodedRequest]) -> Iterator[Sequence[EncodedRequ
             start, size = stop, 0
 
 
-def _new_ids(count: int) -> list[str]:
+def new_ids(count: int) -> list[str]:
     """From the system, not the seed: ids must differ across restarts, workers and forks."""
     return os.urandom(16 * count).hex(" ", 16).split()
-
-
-def _file_signature(path: Path) -> object:
-    """Changes when the path leads to other files, or when they are written to."""
-    try:
-        folder = find_bundle(path)
-        files = [(folder / name).stat() for name in (MANIFEST_FILE, GRAPH_FILE)]
-    except (InputError, OSError):
-        return None
-    return [(file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns) for file in files]

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from reagent_lite.bundle.manifest import BundleManifest
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.errors import ModelError
 from reagent_lite.output import PathLike
-from reagent_lite.serving.encoding import to_action_list
+from reagent_lite.serving.arms import ModelArm
+from reagent_lite.serving.encoding import EncodedRequest, to_action_list
 from reagent_lite.serving.models import Model
 from reagent_lite.serving.schemas import ActRequest, RequestError, to_request
 
@@ -32,6 +34,7 @@ class Policy:
     def __init__(self, bundle: PathLike, *, seed: int | None = None) -> None:
         self.bundle = Bundle(bundle)
         self._model = Model(self.bundle, seed)
+        self._arm = ModelArm(self._model)
 
     @classmethod
     def load(cls, bundle: PathLike, *, seed: int | None = None) -> Self:
@@ -55,6 +58,9 @@ class Policy:
         self,
         state_features: Mapping[str, Any] | Iterable[float] | None = None,
         possible_actions: Iterable[Any] | None = None,
+        *,
+        default_action: Any = None,
+        default_action_probability: float | None = None,
     ) -> dict[str, Any]:
         """Draw one action.
 
@@ -63,6 +69,9 @@ class Policy:
                 None, NaN, `pd.NA` and `pd.NaT` are missing. Leave it out if the model has none.
             possible_actions: The names that may be chosen, by default all. For a parametric
                 policy, the features of each candidate.
+            default_action: What your own system would do. It is the answer if the model fails, or
+                if more than half of its features are missing.
+            default_action_probability: The chance that your system would do that, by default 1.
 
         Returns:
             The fields of a response from `/v1/act`, such as `action` and `action_probability`.
@@ -73,8 +82,11 @@ class Policy:
         """
         if possible_actions is not None:
             possible_actions = to_action_list(possible_actions)
-        encoded = self._model.encoder.encode(ActRequest(state_features, possible_actions))
-        return self._model.decide([encoded])[0]
+        request = ActRequest(state_features, possible_actions, default_action=default_action)
+        if default_action_probability is not None:
+            stated = to_request({"default_action_probability": float(default_action_probability)})
+            request.default_action_probability = stated.default_action_probability
+        return self._decide([self._encode(request)])[0]
 
     def act_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Draw an action for each of several requests, in one inference.
@@ -88,16 +100,16 @@ class Policy:
         Example:
             >>> policy.act_batch([{"state_features": {"fatigue": n}} for n in range(4)])
         """
-        checked = []
+        encoded = []
         for index, fields in enumerate(requests):
             try:
                 actions = fields.get("possible_actions") if type(fields) is dict else None
                 if actions is not None and type(actions) is not list:
                     fields = {**fields, "possible_actions": to_action_list(actions)}
-                checked.append(to_request(fields))
+                encoded.append(self._encode(to_request(fields)))
             except RequestError as error:
                 raise error.within(f"requests[{index}]") from None
-        return self._model.decide(self._model.encoder.encode_batch(checked))
+        return self._decide(encoded)
 
     def probabilities(
         self, frame: "pd.DataFrame", possible_actions: Iterable[Any] | None = None
@@ -126,3 +138,16 @@ class Policy:
         from reagent_lite.serving.frames import action_probabilities  # this imports pandas
 
         return action_probabilities(self._model, frame, possible_actions)
+
+    def _encode(self, request: ActRequest) -> EncodedRequest:
+        if request.default_action is None:
+            request.check_no_default_probability()
+        return self._arm.encode(request)
+
+    def _decide(self, requests: list[EncodedRequest]) -> list[dict[str, Any]]:
+        decisions = []
+        for result in self._arm.decide(requests):
+            if isinstance(result, ModelError):
+                raise result
+            decisions.append(result)
+        return decisions

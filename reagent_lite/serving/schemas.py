@@ -11,15 +11,16 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from reagent_lite.data.actions import Parametric
+from reagent_lite.data.actions import ActionSpace, Continuous, Parametric
 from reagent_lite.data.schema import Feature, Schema
-from reagent_lite.data.values import EMPTY_TEXT, MAX_DEPTH
+from reagent_lite.data.values import EMPTY_TEXT, MAX_DEPTH, MAX_FEATURES
 from reagent_lite.errors import InputError
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BATCH = 1_000
 MAX_CANDIDATES = 5_000
 MAX_BATCH_CANDIDATES = 100_000
+MAX_EXTRA_FEATURES = 200_000  # in one body, beyond as many as the model takes
 MAX_NAME = 256
 MAX_TEXT = 4_096
 MAX_NUMBER = 1e38  # networks are float32, and sums of logged values must stay finite
@@ -79,7 +80,29 @@ class ActRequest(Struct, forbid_unknown_fields=True, gc=False):
         _Sequence | datetime | None,
         Meta(description="The order within the episode; by default the time of the decision."),
     ] = None
-    unit_id: Annotated[_Id | None, Meta(description="The customer behind the episode.")] = None
+    unit_id: Annotated[
+        _Id | None, Meta(description="The customer behind the episode. It decides the arm.")
+    ] = None
+    default_action: Annotated[
+        Any,
+        Meta(
+            description="What the caller's own system would do: a name, one of the candidates, or "
+            "a map of continuous values. A caller's arm and a fallback answer with it.",
+        ),
+    ] = None
+    default_action_probability: Annotated[
+        Annotated[float, Meta(gt=0, le=MAX_NUMBER)] | None,
+        Meta(description="The chance that it would; by default 1. If continuous, a density."),
+    ] = None
+    default_action_probabilities: Annotated[
+        list[Annotated[float, Meta(ge=0, le=1)]] | None,
+        Meta(description="For a caller that is random: its probability of each possible action."),
+    ] = None
+
+    def check_no_default_probability(self) -> None:
+        """For a request without a default action. Raises `RequestError`."""
+        if self.default_action_probability or self.default_action_probabilities:
+            raise RequestError("default_action", "is required if its probability is given.")
 
 
 class BatchRequest(Struct, forbid_unknown_fields=True):
@@ -124,10 +147,14 @@ class Decision(Struct):
         float | None,
         Meta(description="The propensity. If continuous, a density, or null with no noise."),
     ]
-    model_version: str
+    model_version: Annotated[str, Meta(description="What acted: a bundle's version, or `caller`.")]
     action_index: int | UnsetType = UNSET
     probabilities: list[float] | UnsetType = UNSET
-    q_values: list[float] | UnsetType = UNSET
+    q_values: list[float | None] | UnsetType = UNSET
+    arm: Annotated[str, Meta(description="In a deployment: the unit's arm.")] | UnsetType = UNSET
+    fallback: (
+        Annotated[str, Meta(description="Why `default_action` took the model's place.")] | UnsetType
+    ) = UNSET
 
 
 class Decisions(Struct):
@@ -199,6 +226,13 @@ def describe(value: object) -> str:
     return "a map" if isinstance(value, dict) else f"a {type(value).__name__}"
 
 
+def describe_actions(space: ActionSpace) -> str:
+    """For a message. Spaces with one description can share their requests and their log."""
+    if isinstance(space, Continuous):
+        return f"continuous ({', '.join(sorted(part.name for part in space.features))})"
+    return space.kind
+
+
 def example_request(inputs: Schema, seed: int = 0, candidates: int = 2) -> dict[str, Any]:
     """A body for `/v1/act` within the ranges of training: for the docs, warm-up and `bench`."""
     rng = random.Random(seed)
@@ -249,9 +283,19 @@ def _check_json(value: object, path: str, depth: int) -> None:
     if isinstance(value, dict | list) and depth > _MAX_BODY_DEPTH:
         raise RequestError(path, f"is nested more than {MAX_DEPTH} deep.")
     if isinstance(value, dict):
+        if len(value) > MAX_FEATURES:
+            raise RequestError(path or "body", f"has more than {MAX_FEATURES:,} features.")
         for name, inner in value.items():
+            if name.isascii() and _is_plain(inner):
+                continue
             for part in (name, inner):
                 _check_json(part, f"{path}.{name}".removeprefix("."), depth + 1)
     elif isinstance(value, list):
         for index, inner in enumerate(value):
-            _check_json(inner, f"{path}[{index}]", depth + 1)
+            if not _is_plain(inner):
+                _check_json(inner, f"{path}[{index}]", depth + 1)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether a value needs no check, which for a large body would take seconds."""
+    return type(value) is int or (type(value) is float and not math.isinf(value))

@@ -1,5 +1,6 @@
 """`serve`: the listening socket, a worker under uvicorn, and the supervisor of several workers."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,12 +23,16 @@ import uvicorn
 
 from reagent_lite.console import is_shown, show_progress
 from reagent_lite.errors import InputError
+from reagent_lite.locks import in_use
 from reagent_lite.output import PathLike
 from reagent_lite.serving.app import make_app
 from reagent_lite.serving.metrics import Metrics, new_block
+from reagent_lite.serving.protocol import HttpProtocol
 from reagent_lite.serving.service import TOKEN_VARIABLE, ServeOptions, Service
+from reagent_lite.serving.watcher import is_deployment
 
 _log = logging.getLogger(__name__)
+_uvicorn_log = logging.getLogger("uvicorn.error")
 
 _FINISH_SECONDS = 20  # for requests still open after the drain
 _KEEP_ALIVE_SECONDS = 75  # longer than the 60 s for which load balancers keep an idle connection
@@ -47,12 +52,13 @@ def serve(
     drain_seconds: int = 1,
     seed: int | None = None,
 ) -> None:
-    """Serve a bundle over HTTP, and whatever replaces it at that path, until SIGTERM or SIGINT.
+    """Serve a bundle or a deployment over HTTP, and follow its changes, until SIGTERM or SIGINT.
 
     If REAGENT_LITE_TOKEN is set, callers must send it as a bearer token.
 
     Args:
-        bundle: A bundle's folder, a link to one, or the run that holds it.
+        bundle: A bundle's folder, a link to one, or the run that holds it. Or a deployment file,
+            which splits the traffic between a control and a candidate.
         host: The address to listen on.
         port: The port. 0 takes a free one, which is reported through `logging`.
         workers: Processes that serve; at most one a core.
@@ -66,6 +72,7 @@ def serve(
     Example:
         >>> rl.show_progress()
         >>> rl.serve("runs/first", log_dir="logs")
+        >>> rl.serve("deployment.yaml", log_dir="logs", workers=2)
     """
     for name, is_valid, rule in (
         ("port", 0 <= port <= 65535, "from 0 to 65535"),
@@ -88,7 +95,10 @@ def serve(
         seed=seed,
         token=_token(),
     )
-    with _bind(host, port) as listener:
+    # A report's folder holds a deployment file, and is not replaced while that is being served.
+    path = options.bundle
+    keeping = in_use(path.resolve().parent) if is_deployment(path) else nullcontext()
+    with keeping, _bind(host, port) as listener:
         # Loaded here even for several workers, so that a bad bundle is refused once, and at once.
         service = Service(options, Metrics([new_block(shared=False)], 0))
         listener.listen(2048)
@@ -98,7 +108,11 @@ def serve(
                 "Anyone who can reach this port can use the service. Set %s.", TOKEN_VARIABLE
             )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        _log.info("Serving model %s at %s", service.model.version, url)
+        for problem in service.problems:
+            _log.warning("%s", problem)
+        if service.router.deployment is not None and log_dir is None:
+            _log.warning("Without --log-dir nothing is logged, so the arms cannot be compared.")
+        _log.info("Serving %s at %s", service.router.describe(), url)
         if workers == 1:
             _run_worker(service, listener)
         else:
@@ -139,6 +153,7 @@ class _Server(uvicorn.Server):
         self._service = service
         config = uvicorn.Config(
             make_app(service),
+            http=HttpProtocol,
             ws="none",
             lifespan="on",
             log_level="warning",
@@ -147,13 +162,34 @@ class _Server(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_lame_duck=service.options.drain_seconds,
-            timeout_graceful_shutdown=_FINISH_SECONDS,
+            timeout_graceful_shutdown=_FINISH_SECONDS + 2,  # after `_close_connections`
         )
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.draining = True
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would cancel each request that outlasts its patience, and print a traceback."""
+        seconds = self._service.options.drain_seconds + _FINISH_SECONDS
+        timer = asyncio.get_running_loop().call_later(seconds, self._close_connections)
+        try:
+            await super().shutdown(sockets)
+            if self.force_exit:  # a second Ctrl+C, after which uvicorn waits for nothing
+                self._close_connections()
+                await asyncio.sleep(0.1)
+                await self.lifespan.shutdown()
+        finally:
+            timer.cancel()
+            _uvicorn_log.disabled = False
+
+    def _close_connections(self) -> None:
+        if connections := list(self.server_state.connections):
+            _log.warning("Closing connections that have not finished: %d.", len(connections))
+            _uvicorn_log.disabled = True  # a response that was being written now fails
+            for connection in connections:
+                connection.transport.abort()
 
 
 def _run_worker(service: Service, listener: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""One worker's pipeline for a request: micro-batch, encode, decide, log, count."""
+"""One worker's pipeline for a request: micro-batch, assign, encode, decide, log, count."""
 
 import asyncio
 import logging
@@ -9,19 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from reagent_lite.data.schema import Schema
 from reagent_lite.errors import ModelError
-from reagent_lite.serving.encoding import EncodedRequest
+from reagent_lite.serving.encoding import too_many_features
 from reagent_lite.serving.log import DecisionLog, FeedbackRow
 from reagent_lite.serving.metrics import Metrics
-from reagent_lite.serving.models import Decision, Model, ModelWatcher
+from reagent_lite.serving.models import Decision
+from reagent_lite.serving.router import Routed, Router
 from reagent_lite.serving.schemas import (
     MAX_BATCH_CANDIDATES,
+    MAX_EXTRA_FEATURES,
     ActRequest,
     BatchRequest,
     Feedback,
     RequestError,
 )
+from reagent_lite.serving.watcher import Watcher
 
 _log = logging.getLogger(__name__)
 
@@ -101,14 +103,20 @@ class Service:
                 max_seconds=options.rotate_seconds,
             )
         self._log_problem: str | None = None
-        self._watcher = ModelWatcher(options.bundle, options.seed, self._admit_model)
+        self._watcher = Watcher(options.bundle, options.seed, self.log)
+        self._failed_versions: set[str] = set()
         self._decision_batcher = MicroBatcher(self._process_calls)
         self._feedback_batcher = MicroBatcher(self._process_feedback)
-        metrics.set_gauge("model", (self.model.version,))
+        self._set_gauges(is_refusing=bool(self.problems))
 
     @property
-    def model(self) -> Model:
-        return self._watcher.model
+    def router(self) -> Router:
+        return self._watcher.loaded.router
+
+    @property
+    def problems(self) -> list[str]:
+        """Bundles of the deployment that could not be loaded, though it is served."""
+        return self._watcher.loaded.problems
 
     def decide(self, call: _Call) -> asyncio.Future[list[Decision]]:
         """A decision for each of the call's requests, once they are in the log."""
@@ -131,44 +139,95 @@ class Service:
         return [self._watcher.watch(self._report_swap), self._maintain_log()]
 
     def _process_calls(self, calls: list[_Call]) -> list[list[Decision] | Exception]:
-        """One model encodes and scores a whole micro-batch, so a swap falls between two of them."""
-        model = self.model
-        encoded = [_encode(model, call) for call in calls]
-        valid = [request for call in encoded if isinstance(call, list) for request in call]
-        try:
-            decisions = self._decide_and_log(model, valid) if valid else []
-        except ModelError:
-            if len(calls) == 1:
-                raise
-            return [self._process_alone(call) for call in calls]
+        """One router takes a whole micro-batch, so a swap falls between two of them."""
+        router, start = self.router, time.perf_counter()
+        routed = [self._route_call(router, call) for call in calls]
+        self._decide(router, [one for call in routed if isinstance(call, list) for one in call])
         results: list[list[Decision] | Exception] = []
-        start = 0
-        for call in encoded:
+        decided: list[Routed] = []
+        for call in routed:
             if isinstance(call, Exception):
                 results.append(call)
+            elif failures := [one for one in call if isinstance(one.decision, ModelError)]:
+                self._count_refusal(failures[0].arm.name, 500)
+                results.append(failures[0].decision)
             else:
-                results.append(decisions[start : start + len(call)])
-                start += len(call)
+                results.append([one.decision for one in call])
+                decided += call
+        if decided:
+            if router.shadows:
+                _run_shadows(router, decided, time.perf_counter() - start)
+            if self.log is not None:
+                try:
+                    self.log.write_decisions(decided, router.deployment)
+                finally:
+                    self._report_log_health(self.log)
+            self.metrics.count_decisions(decided)
         return results
 
-    def _process_alone(self, call: _Call) -> list[Decision] | Exception:
-        """So that the one call on which the model fails does not fail the rest of its batch."""
+    def _route_call(self, router: Router, call: _Call) -> list[Routed] | RequestError:
         try:
-            return self._process_calls([call])[0]
-        except (ModelError, OSError) as error:
+            if isinstance(call, ActRequest):
+                return [self._route(router, call)]
+            return self._route_batch(router, call.requests)
+        except RequestError as error:
             return error
 
-    def _decide_and_log(self, model: Model, requests: list[EncodedRequest]) -> list[Decision]:
-        start = time.perf_counter()
-        decisions = model.decide(requests)
-        self.metrics.inference_seconds.observe(time.perf_counter() - start)
-        if self.log is not None:
+    def _route_batch(self, router: Router, requests: list[ActRequest]) -> list[Routed]:
+        if sum(len(request.possible_actions or ()) for request in requests) > MAX_BATCH_CANDIDATES:
+            problem = f"hold over {MAX_BATCH_CANDIDATES:,} possible_actions. Split the batch."
+            raise RequestError("requests", problem)
+        routed = []
+        extra_features = 0
+        for index, request in enumerate(requests):
             try:
-                self.log.write_decisions(requests, decisions)
-            finally:
-                self._report_log_health(self.log)
-        self.metrics.count_decisions(requests, decisions)
-        return decisions
+                routed.append(one := self._route(router, request))
+            except RequestError as error:
+                raise error.within(f"requests[{index}]") from None
+            if one.encoded.anomalies:
+                extra_features += one.encoded.extra_features()
+                if extra_features > MAX_EXTRA_FEATURES:
+                    raise too_many_features("requests")
+        return routed
+
+    def _route(self, router: Router, request: ActRequest) -> Routed:
+        arm, decision_id = router.assign(request)
+        try:
+            return Routed(arm, arm.encode(request), decision_id)
+        except RequestError as error:
+            self._count_refusal(arm.name, error.status)
+            raise
+
+    def _decide(self, router: Router, routed: list[Routed]) -> None:
+        """Fill in the decisions, with one inference for each arm."""
+        for name, arm in router.arms.items():
+            own = [one for one in routed if one.arm is arm]
+            if not own:
+                continue
+            start = time.perf_counter()
+            results = arm.decide([one.encoded for one in own])
+            self.metrics.inference_seconds(name).observe(time.perf_counter() - start)
+            for one, result in zip(own, results, strict=True):
+                one.decision = result
+                if one.encoded.fallback == "model_error":
+                    self._report_failure(arm.version)
+                if name and not isinstance(result, ModelError):
+                    result["arm"] = name
+                    result["decision_id"] = one.decision_id or result["decision_id"]
+
+    def _count_refusal(self, arm: str, status: int) -> None:
+        if arm:
+            self.metrics.add("refusals", arm, str(status))
+
+    def _report_failure(self, version: str) -> None:
+        """Once for each model, since callers who get an answer may not notice."""
+        if version not in self._failed_versions:
+            self._failed_versions.add(version)
+            message = (
+                f"Model {version} failed on a request, and its default_action was the answer. "
+                "reagent_lite_fallbacks_total counts how often."
+            )
+            _report(logging.WARNING, message)
 
     def _process_feedback(self, rows: list[FeedbackRow]) -> list[None]:
         assert self.log is not None
@@ -179,26 +238,33 @@ class Service:
         self.metrics.add("feedback", amount=len(rows))
         return [None] * len(rows)
 
-    def _admit_model(self, inputs: Schema) -> None:
-        if self.log is not None:
-            self.log.admit_model(inputs)
-
     async def _maintain_log(self) -> None:
         while self.log is not None:
             self.log.maintain()
             self._report_log_health(self.log)
             await asyncio.sleep(_LOG_MAINTENANCE_SECONDS)
 
-    def _report_swap(self, error: Exception | None) -> None:
-        version = self.model.version
-        self.metrics.set_gauge("model", (version,))
-        self.metrics.set_gauge("refusing", None if error is None else ())
-        self.metrics.add("swaps", "loaded" if error is None else "refused")
-        if error is None:
-            _report(logging.INFO, f"Now serving model {version}.")
-        else:
-            message = f"The new bundle is refused, and model {version} goes on serving. {error}"
+    def _set_gauges(self, *, is_refusing: bool) -> None:
+        router = self.router
+        self.metrics.set_gauge("model", *((name, arm.version) for name, arm in router.arms.items()))
+        for name in router.arms:
+            self.metrics.inference_seconds(name)  # reported as 0 from the start
+        if router.deployment is not None:
+            self.metrics.set_gauge("deployment", (router.deployment.experiment, str(router.share)))
+        self.metrics.set_gauge("refusing", () if is_refusing else None)
+
+    def _report_swap(self, old: Router, error: Exception | None) -> None:
+        is_refusing = error is not None or bool(self.problems)
+        self._set_gauges(is_refusing=is_refusing)
+        self.metrics.add("swaps", "refused" if is_refusing else "loaded")
+        if error is not None:
+            what = "bundle" if old.deployment is None else "deployment"
+            message = f"The new {what} is refused, and {old.describe()} goes on serving. {error}"
             _report(logging.WARNING, message)
+            return
+        _report(logging.INFO, f"Now serving {self.router.describe()}.")
+        for problem in [*self.problems, *self.router.changes_within_experiment(old)]:
+            _report(logging.WARNING, problem)
 
     def _report_log_health(self, log: DecisionLog) -> None:
         problem = log.problem
@@ -213,17 +279,11 @@ class Service:
             _report(logging.WARNING, message)
 
 
-def _encode(model: Model, call: _Call) -> list[EncodedRequest] | RequestError:
-    try:
-        if isinstance(call, ActRequest):
-            return [model.encoder.encode(call)]
-        candidates = sum(len(request.possible_actions or ()) for request in call.requests)
-        if candidates > MAX_BATCH_CANDIDATES:
-            problem = f"hold over {MAX_BATCH_CANDIDATES:,} possible_actions. Split the batch."
-            return RequestError("requests", problem)
-        return model.encoder.encode_batch(call.requests)
-    except RequestError as error:
-        return error
+def _run_shadows(router: Router, decided: list[Routed], arm_seconds: float) -> None:
+    requests = [one.encoded for one in decided]
+    records = {shadow.version: shadow.decide(requests, arm_seconds) for shadow in router.shadows}
+    for row, one in enumerate(decided):
+        one.shadow = {version: of_shadow[row] for version, of_shadow in records.items()}
 
 
 def _report(level: int, message: str) -> None:

@@ -9,8 +9,8 @@ import pytest
 
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import InputError, ModelError
-from reagent_lite.serving.log import MAX_EXTRA_NAMES, FeatureTypes
 from reagent_lite.serving.log_file import LogFile
+from reagent_lite.serving.log_types import MAX_EXTRA_NAMES, FeatureTypes
 from reagent_lite.serving.metrics import Block, Metrics, new_block, totals
 from reagent_lite.serving.schemas import ActRequest, RequestError
 from reagent_lite.serving.service import ServeOptions, Service
