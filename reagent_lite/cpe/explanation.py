@@ -157,11 +157,11 @@ def _discrete_task(problem: Problem, target: Target, rows: Ints) -> _Task:
     masks = [Feature(name=f"{schema.actions[actions[each]]} is possible") for each in masked]
 
     def describe(mean: Floats) -> str:
-        return schema.actions[actions[mean.argmax()]]
+        return schema.actions[int(actions[mean.argmax()])]
 
     def match(predicted: Floats) -> Floats:
         of_picked = probabilities[np.arange(len(rows)), predicted.argmax(axis=1)]
-        return np.isclose(of_picked, largest).astype(np.float64)
+        return np.asarray(np.isclose(of_picked, largest), dtype=np.float64)
 
     inputs = np.hstack([problem.episodes.states[rows], possible[:, masked]])
     features = [*schema.state_features, *masks]

@@ -150,6 +150,6 @@ def _heterogeneity(scores: Floats, weight: Floats, group: Ints) -> float:
     within = np.average((scores - means[group]) ** 2, weights=weight**2)
     between = (means - np.average(scores, weights=weight)) ** 2
     effective_episodes = total**2 / np.bincount(group, weight**2)
-    statistic = between @ effective_episodes / max(within, 1e-12 * between.max(), 1e-300)
+    statistic = float(between @ effective_episodes / max(within, 1e-12 * between.max(), 1e-300))
     # Far in the tail the p-value underflows, and there it falls about as exp(-statistic / 2).
     return max(float(chi2.logsf(statistic, len(total) - 1)), -statistic / 2 - len(total))

@@ -11,7 +11,7 @@ _ENOUGH_EVENTS = 20  # from about this many, a subgroup estimates its own varian
 def episode_scores(estimate: Estimate, sample_weight: Floats) -> Floats:
     """[E]: one number an episode, whose weighted mean is the estimate, as a DR score is."""
     share = sample_weight / sample_weight.sum()
-    return estimate.value + estimate.influence / share - estimate.influence.sum()
+    return estimate.value + estimate.influence / share - float(estimate.influence.sum())
 
 
 def within(
