@@ -10,6 +10,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
+Codes = NDArray[np.uint8]
 
 
 def offsets_of(lengths: Ints) -> Ints:
