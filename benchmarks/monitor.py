@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtri
 
-from benchmarks.cpe_accuracy import share, show
+from benchmarks.cpe_accuracy import show
 from benchmarks.monitor_tests import DAY, LiveTest, World, clicks, losses, revenue
 from reagent_lite.monitoring.analysis import Analysis
 from reagent_lite.monitoring.verdict import judge
@@ -50,6 +50,10 @@ HARM = {
     ),
     "an advance, and 0.25 less a step": World(3000, steps=4, advance=3, lift=-0.25),
 }
+
+
+def share(flags) -> str:
+    return f"{np.mean(list(flags)):.1%}"
 
 
 def look(test: LiveTest, now: float):
