@@ -19,6 +19,8 @@ from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
+from reagent_lite.data.history import observation_width, padding
+from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.normalization import Normalization
 from reagent_lite.output import atomic_folder
@@ -70,7 +72,7 @@ def to_onnx(policy: PolicyNetwork) -> bytes:
     schema = policy.inputs.schema
     # Unequal sizes above 1, since the exporter would freeze a size of 1 and tie equal ones.
     choices = Choices(offsets_of(np.array([2, 1, 2])), np.zeros((5, len(schema.action_features))))
-    arguments = policy.arguments(np.zeros((3, len(schema.state_features))), choices)
+    arguments = policy.arguments(np.zeros((3, observation_width(schema))), choices)
     return _export(policy, arguments, policy.output_names)
 
 
@@ -79,7 +81,7 @@ def check_export(
 ) -> None:
     """Compare every output on the logged rows, on one row alone, and with all features missing."""
     first = take_choices(choices, np.array([0]))
-    cases = [(states, choices), (states[:1], first), (np.full_like(states[:1], np.nan), first)]
+    cases = [(states, choices), (states[:1], first), (_all_missing(policy.inputs.schema), first)]
     for case in cases:
         outputs = policy.output_names, policy.outputs(*case), bundle.outputs(*case)
         for name, expected, actual in zip(*outputs, strict=True):
@@ -121,7 +123,7 @@ def check_encoder(
 ) -> None:
     """Refuse, before any training, a custom encoder that could not be trained or served."""
     logged, _ = probe_of(sample)
-    all_missing = np.full_like(logged[:1], np.nan)
+    all_missing = _all_missing(normalization.inputs)
     states = Inputs(normalization).normalize_states(np.concatenate([all_missing, logged]))
     with torch.random.fork_rng([]):
         module = check_trainable(factory, states, batch_size)
@@ -143,6 +145,12 @@ def check_encoder(
         for batch, output in zip(batches, outputs, strict=True):
             if not is_close(torch.from_numpy(output), module(batch.clone())):
                 raise InputError(f"The encoder gives other outputs in ONNX than in torch. {advice}")
+
+
+def _all_missing(schema: Schema) -> Floats:
+    """One observation with no feature and no earlier step."""
+    state = np.full(len(schema.state_features), np.nan)
+    return np.concatenate([state, np.tile(padding(schema), schema.history_steps)])[None]
 
 
 def _export(module: nn.Module, arguments: dict[str, Tensor], output_names: list[str]) -> bytes:

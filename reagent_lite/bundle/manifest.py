@@ -12,7 +12,8 @@ from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike, contents
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version that can be read. `Schema.format_version` is the one to write."""
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "policy.onnx"
 SEEN_FILE = "seen_episodes.npy"
@@ -33,7 +34,7 @@ class BundleManifest(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     format: Literal["reagent-lite bundle"] = "reagent-lite bundle"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     model_version: str
     algorithm: str
     gamma: float
@@ -120,6 +121,7 @@ def write_bundle(
     if seen:
         files[SEEN_FILE] = seen
     manifest = BundleManifest(
+        format_version=inputs.format_version,
         model_version=model_version(graph, inputs, exploration, filter_threshold),
         algorithm=algorithm,
         gamma=gamma,

@@ -8,6 +8,8 @@ user's units. B is the number of states, K of discrete actions, C of candidates 
 | discrete | `state` [B, F] float64 | `q_values` [B, K]; with a filter, `imitation` [B, K] |
 | parametric | `state`; `candidates` [C, A] float64; `owner` [C] int64 | the same, each [C] |
 | continuous | `state` | `mean` [B, A], before squashing |
+
+In a bundle with a history, `state` also holds the earlier steps, as `data.history` lays them out.
 """
 
 from pathlib import Path

@@ -15,7 +15,6 @@ from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem, Target
 from reagent_lite.cpe.report import Histogram, Shift
 from reagent_lite.cpe.weights import ImportanceWeights
-from reagent_lite.data.hashing import hash_rows
 
 _MAX_LOG_WEIGHT = 100.0  # a larger weight is just as wrong, and its powers would overflow
 _MAX_FIT_ROWS = 100_000
@@ -150,8 +149,9 @@ def drifts_until_truncation(problem: Problem) -> bool:
     layout, truncated = problem.trajectories, problem.truncated
     last = problem.rows[layout.last[truncated]]
     middle = last - layout.lengths[truncated] // 2
-    change = (problem.features[last] - problem.features[middle]).mean(axis=0)
-    return bool((np.abs(change) > _MAX_DRIFT * problem.features.std(axis=0)).any())
+    features = problem.features[:, : problem.state_width]
+    change = (features[last] - features[middle]).mean(axis=0)
+    return bool((np.abs(change) > _MAX_DRIFT * features.std(axis=0)).any())
 
 
 def action_shift(problem: Problem, target: Target, seed: int) -> list[Shift]:
@@ -207,7 +207,7 @@ def _never_taken(
 def _left_no_probability(problem: Problem) -> Bools:
     """[C]: in that very state the logs show other actions, whose propensities add up to 1."""
     episodes, actions = problem.episodes, len(problem.episodes.schema.actions)
-    state = np.unique(hash_rows(episodes.states), return_inverse=True)[1]
+    state = np.unique(episodes.observation_keys, return_inverse=True)[1]
     pairs = state[problem.candidate_state] * actions + problem.choices.candidates
     taken, first_row, pair_of_row = np.unique(
         pairs[problem.logged_action], return_index=True, return_inverse=True

@@ -7,14 +7,16 @@ still tell the values apart.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats
-from reagent_lite.normalization import Transform
+from reagent_lite.data.episodes import Episodes
+from reagent_lite.normalization import Normalization, Transform
+from reagent_lite.normalization.history import HistoryNormalizer, step_transforms
 from reagent_lite.normalization.module import Normalizer
 
 _MAX_ONE_HOT = 32
@@ -47,6 +49,21 @@ def normalize(raw: Floats, transforms: Sequence[Transform], first_index: int = 0
         categories[:, number] = first_index + index
         first_index += len(values) + 1
     return Features(np.hstack(parts) if wide else parts[0], categories, first_index)
+
+
+def normalize_observations(episodes: Episodes, normalization: Normalization) -> Features:
+    """The features of each state, followed by those of its earlier steps if it has a window."""
+    states, windows = normalize(episodes.states, normalization.state), episodes.windows
+    if windows is None:
+        return states
+    # The episodes may list more discrete actions than the normalization was fitted on.
+    normalization = normalization.model_copy(update={"inputs": episodes.schema})
+    is_step = windows.steps[:, -1:].astype(np.float32)
+    steps = normalize(windows.steps[:, :-1], step_transforms(normalization)).numbers
+    steps = np.hstack([steps * is_step, is_step])
+    rewards = HistoryNormalizer(normalization).normalize_rewards(torch.tensor(windows.reward))
+    parts = [states.numbers, *(steps[index] for index in windows.index.T), rewards.flatten(1)]
+    return replace(states, numbers=np.hstack(parts))
 
 
 def normalized_width(transforms: Sequence[Transform]) -> int:

@@ -18,6 +18,7 @@ from reagent_lite.cpe.policies import (
     lists_its_actions,
     probabilities_from_column,
 )
+from reagent_lite.cpe.policies.bundle import with_history_of
 from reagent_lite.cpe.report import Reason
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
@@ -52,6 +53,7 @@ def load(
     are scored that no bundle was trained on. Nor do the models use those: they would share the
     noise that the policy has learned.
     """
+    settings = with_history_of(sources, settings)
     notes, reasons = _Notes(), [source.check(dataset) for source in sources]
     if split is None:
         split = _unseen(dataset, sources, notes), np.zeros(len(dataset), dtype=bool)
@@ -131,7 +133,7 @@ def _unseen(dataset: Dataset, sources: Sequence[Source], notes: _Notes) -> Bools
 def _within_memory(
     dataset: Dataset, chosen: Bools, extra: Bools, settings: Settings, notes: _Notes
 ) -> tuple[Bools, Bools]:
-    budget = dataset.rows_that_fit(settings.memory_gb)
+    budget = dataset.rows_that_fit(settings.memory_gb, settings.history.steps)
     scored = dataset.sample(chosen, budget)
     if dropped := int((chosen & ~scored).sum()):
         notes.left_out["beyond_memory"] = dropped

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe.duplicates import Duplicates, find_duplicates
-from reagent_lite.cpe.features import normalize
+from reagent_lite.cpe.features import normalize, normalize_observations, normalized_width
 from reagent_lite.cpe.weights import Trajectories
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.episodes import Episodes
@@ -50,6 +50,8 @@ class Problem:
     """[N]: 0 after a terminal row, and only there unless gamma is 0."""
     features: NDArray[np.float32]
     """[S, width], normalized. Of a wide category they hold only a random code: see `features`."""
+    state_width: int
+    """The columns of `features` that are the state's own. Any others are of earlier steps."""
     categories: NDArray[np.int32]
     """[S, wide categories]: the index of each one's value."""
     action_categories: NDArray[np.int32]
@@ -241,7 +243,7 @@ def build_problem(
     else:
         choices, logged_action = episodes.choices, episodes.chosen
         matrices = [_sparse(np.asarray(policy), choices.offsets) for policy in policies]
-    states = normalize(episodes.states, normalization.state)
+    states = normalize_observations(episodes, normalization)
     action_categories = np.empty((len(choices.candidates), 0), dtype=np.int32)
     category_count = states.category_count
     if episodes.schema.action_space.feature_column:
@@ -259,6 +261,7 @@ def build_problem(
         signals=np.column_stack(signals),
         discount=continuing.discounts(gamma, settings.time_unit),
         features=states.numbers,
+        state_width=normalized_width(normalization.state),
         categories=states.categories,
         action_categories=action_categories,
         category_count=category_count,

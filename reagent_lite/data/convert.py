@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from reagent_lite.data.choices import Choices
 from reagent_lite.data.encode import encode_features, to_numpy
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.schema import Schema
+from reagent_lite.data.windows import read_arrivals, read_windows
 
 
 def stable_hashes(names: Any) -> Hashes:
@@ -39,8 +41,8 @@ def unit_hashes(table: pa.Table, first_rows: Ints) -> Hashes:
 def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     """Encode the table for `schema`, which must list every discrete action that occurs in it.
 
-    Only `states` and the candidates' values depend on the schema's features, so the same table
-    encoded for two models lines up row for row.
+    Only `states`, `windows` and the candidates' values depend on the schema's features, so the same
+    table encoded for two models lines up row for row.
     """
     offsets = episode_offsets(table)
     first, last = offsets[:-1], offsets[1:] - 1
@@ -72,7 +74,7 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     sample_weight = None
     if "sample_weight" in table.column_names:
         sample_weight = to_numpy(table["sample_weight"])[first]
-    return Episodes(
+    episodes = Episodes(
         schema=schema,
         offsets=offsets,
         unit=unit_hashes(table, first),
@@ -89,6 +91,10 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
         action_values=action_values,
         sample_weight=sample_weight,
     )
+    episodes = replace(episodes, arrivals=read_arrivals(table, episodes))
+    if schema.history is None:
+        return episodes
+    return replace(episodes, windows=read_windows(table, episodes, schema))
 
 
 def _action_codes(names: Any, space: ActionSpace) -> Ints:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from reagent_lite.arrays import Bools, Hashes, Ints
 from reagent_lite.data.convert import episode_offsets, unit_hashes
+from reagent_lite.data.windows import ARRIVALS, HISTORY_COLUMNS, served_steps
 from reagent_lite.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,12 +22,14 @@ ARRAY_COLUMNS = (
     "mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier",
     "state_features", "next_state_features", "time_diff", "reward", "metrics", "sample_weight",
     "action", "action_index", "action_probability", "possible_actions", "possible_next_actions",
+    *HISTORY_COLUMNS,
 )  # fmt: skip
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
 _PROCESS_BYTES = 0.85e9  # torch, Arrow and the rest, before any data
 _BYTES_PER_EPISODE = 30  # this index, and the masks over it
 _BYTES_PER_VALUE = 100  # Arrow's copies, the encoded and normalized arrays, and working space
+_BYTES_PER_EARLIER_VALUE = 25  # a value of an earlier step: raw, normalized, and a copy of that
 _REBUILD = "Run `reagent-lite timeline` again."
 
 
@@ -83,9 +86,17 @@ class Dataset:
         """What a process that keeps to this budget has left for data."""
         return max(memory_gb * 1e9 - _PROCESS_BYTES - _BYTES_PER_EPISODE * len(self), 0.1e9)
 
-    def rows_that_fit(self, memory_gb: float) -> int:
+    def rows_that_fit(self, memory_gb: float, history_steps: int = 0) -> int:
         """How many rows can be worked on at once by a process that keeps to this budget."""
-        return int(self.spare_bytes(memory_gb) / (_BYTES_PER_VALUE * self._values_per_row))
+        per_value = _BYTES_PER_VALUE + history_steps * _BYTES_PER_EARLIER_VALUE
+        return int(self.spare_bytes(memory_gb) / (per_value * self._values_per_row))
+
+    def lacks_reward_times(self, history_steps: int) -> bool:
+        """Whether a history of this length would hold late rewards whose arrival is not known."""
+        if ARRIVALS in self.columns or not self.manifest.counts.feedback:
+            return False
+        tables = self.stream(np.ones(len(self), dtype=bool), ["terminal", *HISTORY_COLUMNS])
+        return any((served_steps(table) < history_steps).any() for table in tables)
 
     def sample(self, chosen: Bools, max_rows: int) -> Bools:
         """Whole units from `chosen`, of about `max_rows` rows at most; all of them if they fit.

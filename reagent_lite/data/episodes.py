@@ -7,6 +7,8 @@ import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Hashes, Ints, owners_of, take_groups
 from reagent_lite.data.choices import Choices, take_choices
+from reagent_lite.data.hashing import hash_rows, mix
+from reagent_lite.data.history import Arrivals, Windows
 from reagent_lite.data.schema import Schema
 
 
@@ -46,6 +48,10 @@ class Episodes:
     """[N, action features]: the logged continuous action."""
     sample_weight: Floats | None = None
     """[E]: how many episodes each stands for in down-sampled logs; None if they are not."""
+    arrivals: Arrivals | None = None
+    """When the rewards became known; None if each was known before the next decision."""
+    windows: Windows | None = None
+    """The earlier steps of each of the S states, if the schema has a history."""
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -78,6 +84,50 @@ class Episodes:
         """[N]: the logged action's position in `choices.candidates`."""
         assert self.choices is not None and self.action_index is not None
         return self.choices.offsets[: self.rows] + self.action_index
+
+    @cached_property
+    def previous_row(self) -> Ints:
+        """[S]: the row that led to each state; -1 for an episode's first."""
+        previous = np.full(len(self.states), -1)
+        rows = np.flatnonzero(self.next_state >= 0)
+        previous[self.next_state[rows]] = rows
+        return previous
+
+    @cached_property
+    def episode_of_state(self) -> Ints:
+        """[S]"""
+        of_final = self.episode_of_row[self.previous_row[self.rows :]]
+        return np.concatenate([self.episode_of_row, of_final])
+
+    def earlier_row(self, lag: int) -> Ints:
+        """[S]: the row `lag` steps before each state, from 1; -1 if its episode has none."""
+        previous = self.previous_row
+        return np.where((previous >= 0) & (self.step[previous] >= lag - 1), previous - lag + 1, -1)
+
+    def known_reward(self, lag: int) -> Floats:
+        """[S]: what was known in each state of the reward of `earlier_row(lag)`; NaN if nothing."""
+        earlier = self.earlier_row(lag)
+        states = np.flatnonzero(earlier >= 0)
+        rows, known = earlier[states], np.full(len(self.states), np.nan)
+        known[states] = self.arrivals.known(rows, states) if self.arrivals else self.reward[rows]
+        return known
+
+    def observations(self, states: Ints | slice = slice(None)) -> Floats:
+        """What a policy takes in these states: their features, then any earlier steps."""
+        if self.windows is None:
+            return self.states[states]
+        return np.hstack([self.states[states], self.windows.slots(states)])
+
+    @cached_property
+    def observation_keys(self) -> Hashes:
+        """[S]: equal for the states whose observations are equal."""
+        keys = hash_rows(self.states)
+        if self.windows is not None:
+            of_step = hash_rows(self.windows.steps)
+            for index in self.windows.index.T:
+                keys = mix(keys) + of_step[index]
+            keys = mix(keys) + hash_rows(self.windows.reward)
+        return keys
 
     def discounts(self, gamma: float, time_unit: float | None) -> Floats:
         """[N]: what the next state's value is multiplied by; 0 where there is no next state."""
@@ -117,4 +167,6 @@ class Episodes:
             action_index=None if self.action_index is None else self.action_index[rows],
             action_values=None if self.action_values is None else self.action_values[rows],
             sample_weight=None if self.sample_weight is None else self.sample_weight[episodes],
+            arrivals=self.arrivals and self.arrivals.take(rows, states),
+            windows=self.windows and self.windows.take(states),
         )

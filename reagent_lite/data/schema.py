@@ -54,6 +54,22 @@ class Feature(BaseModel):
         return self.unseen_code
 
 
+class History(BaseModel):
+    """What a model sees of an episode's earlier steps: the `history` settings, with none open."""
+
+    model_config = ConfigDict(frozen=True)
+
+    steps: int
+    encoder: Literal["stack", "gru"] = "stack"
+    burn_in: int = 0
+    reward_delay: int = 0
+    """The model ignores the rewards of this many latest steps, since training never knew them."""
+
+    @property
+    def sees_rewards(self) -> bool:
+        return self.reward_delay < self.steps
+
+
 class Schema(BaseModel):
     """The features of a state and the form of an action, in the order of the graph's columns."""
 
@@ -65,6 +81,17 @@ class Schema(BaseModel):
     """The names of discrete actions."""
     action_features: list[Feature] = []
     """The features of a parametric or continuous action."""
+    history: History | None = Field(None, exclude_if=lambda value: value is None)
+    """Stored only for a model that sees earlier steps."""
+
+    @property
+    def history_steps(self) -> int:
+        return self.history.steps if self.history else 0
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of normalizations, runs and bundles that can hold these inputs."""
+        return 2 if self.history else 1
 
     @property
     def action_space(self) -> ActionSpace:

@@ -13,6 +13,7 @@ from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabi
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.actions import Continuous, Discrete, Parametric
 from reagent_lite.data.choices import Choices
+from reagent_lite.data.history import PastStep, encode_windows
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.envs.adapter import Adapter, Observation, encode
 from reagent_lite.errors import InputError
@@ -35,12 +36,17 @@ class Decision:
 
 
 class Actor(Protocol):
+    history_steps: int
+    """How many earlier steps its observations must hold."""
+
     def decide(self, observations: Sequence[Observation]) -> list[Decision]:
         """A decision for each observation."""
 
 
 class RandomActor:
     """Uniform over the possible actions, or over the bounds of a continuous action."""
+
+    history_steps = 0
 
     def __init__(self, adapter: Adapter, seed: int) -> None:
         self._random = random.Random(seed)
@@ -80,6 +86,7 @@ class ModelActor:
     ) -> None:
         self.action_probabilities = action_probabilities
         self.inputs = fitted_inputs(inputs, adapter)
+        self.history_steps = inputs.history_steps
         self._adapter = adapter
         self._rng = np.random.default_rng(seed)
         features = self.inputs.action_features
@@ -100,7 +107,20 @@ class ModelActor:
 
     def decide(self, observations: Sequence[Observation]) -> list[Decision]:
         states = encode([each.state_features for each in observations], self.inputs.state_features)
+        if self.history_steps:
+            histories = [self._history(each) for each in observations]
+            states = np.hstack([states, encode_windows(histories, self.inputs).slots()])
         return self._sample(states, observations)
+
+    def _history(self, observation: Observation) -> Sequence[PastStep]:
+        """Its earlier steps, with their actions in the form that the model takes."""
+        if self.inputs.actions or not self._adapter.action_space.names:
+            return observation.history
+        steps = []
+        for step in observation.history:  # a parametric model takes named actions as one-hot
+            one_hot = self._encodings[self._index_of[step.action]]
+            steps.append(step._replace(action=dict(zip(self._index_of, one_hot, strict=True))))
+        return steps
 
     def _sample_candidates(
         self, states: Floats, observations: Sequence[Observation]

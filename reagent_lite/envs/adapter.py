@@ -12,6 +12,7 @@ from gymnasium import spaces
 from reagent_lite.arrays import Floats
 from reagent_lite.data.actions import ActionSpace, Continuous, Discrete, Parametric
 from reagent_lite.data.encode import encode_features
+from reagent_lite.data.history import PastStep
 from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.manifest import FeatureType
@@ -45,6 +46,15 @@ class Observation(NamedTuple):
     state_features: Record
     possible_actions: list[Any] | None
     """The names of discrete actions, or the features of candidates. None if continuous."""
+    history: tuple[PastStep, ...] = ()
+    """The latest earlier steps, as many as the actor sees."""
+
+    def followed_by(
+        self, later: "Observation", action: Any, reward: float, steps: int
+    ) -> "Observation":
+        """The next observation, with this step at the end of a history of at most `steps`."""
+        history = (*self.history, PastStep(self.state_features, action, reward))
+        return later._replace(history=history[-steps:]) if steps else later
 
 
 def make_env(env_id: str) -> Env:

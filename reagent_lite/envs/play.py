@@ -86,7 +86,7 @@ def play(
                     "it end the episode there, or allow an action."
                 )
             for (env, episode), decision in zip(batch, actor.decide(observations), strict=True):
-                is_over = _step(env, adapter, episode, decision)
+                is_over = _step(env, adapter, episode, decision, actor.history_steps)
                 if is_over or len(episode.steps) >= max_steps:
                     yield episode
                     start_episode(env)
@@ -95,13 +95,17 @@ def play(
         yield from (episode for _, episode in running if episode.steps)
 
 
-def _step(env: Env, adapter: Adapter, episode: Episode, decision: Decision) -> bool:
+def _step(
+    env: Env, adapter: Adapter, episode: Episode, decision: Decision, history_steps: int
+) -> bool:
     """Take the action and add the step to the episode. Returns whether the episode is over."""
     action = adapter.env_action(decision.action, decision.index)
     observation, reward, terminated, truncated, info = env.step(action)
     metrics = info.get("metrics")
     metrics = {name: float(value) for name, value in metrics.items()} if metrics else None
     episode.steps.append(Step(episode.observation, decision, float(reward), metrics))
-    episode.observation = adapter.observe(observation, info)
+    episode.observation = episode.observation.followed_by(
+        adapter.observe(observation, info), decision.action, float(reward), history_steps
+    )
     episode.terminal = bool(terminated)
     return bool(terminated or truncated)

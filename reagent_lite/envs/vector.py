@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
+from reagent_lite.data.history import PastStep
 from reagent_lite.envs.actors import Actor
 from reagent_lite.envs.adapter import Adapter, Observation, make_env
 
@@ -58,7 +60,12 @@ class VectorPlayer:
         actions = [self._adapter.env_action(each.action, each.index) for each in decisions]
         observations, rewards, terminal, truncated, infos = self._envs.step(np.array(actions))
         after = self._observe(observations, infos)
-        self._observations = list(after)
+        self._observations = [
+            earlier.followed_by(later, decision.action, float(reward), actor.history_steps)
+            for earlier, later, decision, reward in zip(
+                before, after, decisions, rewards, strict=True
+            )
+        ]
         self._returns += rewards
         ended = terminal | truncated
         if ended.any():
@@ -82,6 +89,9 @@ class VectorPlayer:
                 "terminal": bool(terminal[copy]),
                 "truncated": bool(truncated[copy] and not terminal[copy]),
                 "began_earlier": True,
+                # A rollout may start in the middle of an episode, so each row has its own history.
+                "history": _to_json(before[copy].history) if actor.history_steps else None,
+                "history_steps": actor.history_steps,
             }
             for copy, decision in enumerate(decisions)
         ]
@@ -94,3 +104,8 @@ class VectorPlayer:
             info: dict[str, Any] = {key: infos[key][copy] for key in keys if infos[f"_{key}"][copy]}
             translated.append(self._adapter.observe(observation, info))
         return translated
+
+
+def _to_json(history: tuple[PastStep, ...]) -> str:
+    steps = [step._asdict() for step in history]
+    return orjson.dumps(steps, option=orjson.OPT_SERIALIZE_NUMPY).decode()

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from reagent_lite.arrays import Bools
 from reagent_lite.data.actions import ACTION_SPACES
+from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import Dataset
-from reagent_lite.data.schema import Feature, Schema
+from reagent_lite.data.schema import Feature, History, Schema
 from reagent_lite.errors import InputError
 from reagent_lite.normalization.choose import choose_transform, context_of
 from reagent_lite.normalization.summary import Summary
@@ -20,6 +21,10 @@ from reagent_lite.normalization.transforms import Normalization, Transform
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 from reagent_lite.timeline import TableSchema
+
+_REWARD_SAMPLE_ROWS = 50_000
+_MAX_STACKED_STEPS = 16
+_GRU_TRAINED_STEPS = 16
 
 
 def fit_normalization(
@@ -31,14 +36,53 @@ def fit_normalization(
     if action_column := ACTION_SPACES[schema.action_kind].feature_column:
         columns.append(action_column)
     tables = dataset.stream(chosen, columns)
-    fitted = _fit(tables, dataset.rows(chosen), schema, load_settings(settings))
+    settings = load_settings(settings)
+    fitted = _fit(tables, dataset.rows(chosen), schema, settings)
     inputs = fitted.inputs.with_text_format(dataset.manifest.settings, schema.decimal_comma)
-    return fitted.model_copy(update={"inputs": inputs})
+    fitted = fitted.model_copy(update={"inputs": inputs})
+    return _with_history(fitted, dataset, chosen, settings) if settings.history.steps else fitted
 
 
 def fit_table(table: pa.Table, schema: TableSchema, settings: SettingsLike = None) -> Normalization:
     """Fit a transform for each feature on a table of transitions in memory."""
     return _fit([table], len(table), schema, load_settings(settings))
+
+
+def _with_history(
+    fitted: Normalization, dataset: Dataset, chosen: Bools, settings: Settings
+) -> Normalization:
+    """Add the history that the settings ask for, and a transform for its rewards."""
+    options, steps = settings.history, settings.history.steps
+    rows = min(_REWARD_SAMPLE_ROWS, dataset.rows_that_fit(settings.memory_gb, steps))
+    inputs = fitted.inputs.model_copy(update={"history": History(steps=steps)})
+    windows = to_episodes(dataset.read(dataset.sample(chosen, rows)), inputs).windows
+    assert windows is not None
+    is_known = ~np.isnan(windows.reward)
+    # The weights for a reward that training never knew would be untrained when a request gives it.
+    known_by_lag = is_known.any(axis=0)[::-1]
+    delay = max(int(known_by_lag.argmax()), options.reward_delay)
+    if not known_by_lag.any() or dataset.lacks_reward_times(steps):
+        delay = steps
+    rewards = windows.reward[is_known] if is_known.any() else np.zeros(1)
+    reward = Transform(
+        name="reward",
+        kind="continuous",
+        why="the reward of an earlier step: standardized, with a flag for whether it is known",
+        flag_missing=True,
+        center=rewards.mean(),
+        scale=rewards.std() if np.ptp(rewards) else 1.0,
+        clip=settings.normalization.clip,
+    )
+
+    history = History(steps=steps, reward_delay=min(delay, steps))
+    prefers_gru = steps > _MAX_STACKED_STEPS or options.burn_in
+    if options.encoder == "gru" or (options.encoder == "auto" and prefers_gru):
+        burn_in = max(steps - _GRU_TRAINED_STEPS, 0) if options.burn_in is None else options.burn_in
+        history = history.model_copy(update={"encoder": "gru", "burn_in": burn_in})
+    inputs = inputs.model_copy(update={"history": history})
+    return fitted.model_copy(
+        update={"format_version": inputs.format_version, "inputs": inputs, "reward": reward}
+    )
 
 
 def _fit(

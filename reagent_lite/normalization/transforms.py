@@ -2,12 +2,13 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.errors import newer_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version that can be read. `Schema.format_version` is the one to write."""
 
 Kind = Literal[
     "binary",
@@ -77,10 +78,12 @@ class Normalization(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: Literal["reagent-lite normalization"] = "reagent-lite normalization"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     inputs: Schema
     state: list[Transform]
     action: list[Transform] = []
+    reward: Transform | None = Field(None, exclude_if=lambda value: value is None)
+    """For the rewards of earlier steps, if the inputs have a history."""
 
     @field_validator("format_version", mode="before")
     @classmethod

@@ -42,13 +42,14 @@ def score_checkpoints(
     """The runs must share their inputs and what is estimated. The test episodes play no part."""
     plan = checkpoints[0][0].plan
     dataset, settings, normalization = data.dataset, plan.settings, plan.normalization
-    rows = min(_MAX_ROWS, dataset.rows_that_fit(settings.memory_gb))
+    rows = min(_MAX_ROWS, dataset.rows_that_fit(settings.memory_gb, settings.history.steps))
     scored = dataset.sample(data.parts.validation, rows // 2)
     used = scored | dataset.sample(data.parts.train, max(rows - dataset.rows(scored), 1))
     episodes = to_episodes(dataset.read(used), normalization.inputs)
+    observations = episodes.observations()
     policies = [
         run.policy(checkpoint).action_probabilities(
-            episodes.states, episodes.choices, run.plan.exploration
+            observations, episodes.choices, run.plan.exploration
         )
         for run, checkpoint in checkpoints
     ]

@@ -180,4 +180,7 @@ def _nearest(key: str) -> str:
         leaf = difflib.SequenceMatcher(None, key.split(".")[-1], known.split(".")[-1]).ratio()
         return whole + leaf
 
-    return max((known for known, _ in dotted(Settings().model_dump())), key=similarity)
+    keys = [known for known, _ in dotted(Settings().model_dump())]
+    # A name without its section is taken for the first setting that has it.
+    same_name = [known for known in keys if known.rpartition(".")[2] == key]
+    return same_name[0] if same_name else max(keys, key=similarity)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from reagent_lite.settings.base import Duration, Section
 from reagent_lite.settings.evaluation import Cpe, Gate
+from reagent_lite.settings.history import HistorySettings
 from reagent_lite.settings.logs import Columns, EpisodeRules, Feedback, Logs, Reward
 from reagent_lite.settings.normalization import NormalizationSettings
 from reagent_lite.settings.policy import PolicySettings
@@ -46,6 +47,7 @@ class Settings(Section):
     normalization: NormalizationSettings = NormalizationSettings()
     network: Network = Network()
     training: Training = Training()
+    history: HistorySettings = HistorySettings()
     online: Online = Online()
     tune: Tune = Tune()
     policy: PolicySettings = PolicySettings()

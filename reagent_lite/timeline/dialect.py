@@ -48,7 +48,11 @@ class Dialect:
 
     def ordered_sum(self, value: str) -> str:
         """An aggregate sum whose rounding does not depend on the order of the rows."""
-        return f"list_sum(list_sort(list({value})))"
+        return self.total(self.sorted_list(value))
+
+    def sorted_list(self, value: str) -> str:
+        """An aggregate: all the values, in rising order."""
+        return f"list_sort(list({value}))"
 
     def previous(self, value: str) -> str:
         """A window function: the last value before this row that is not null."""
@@ -101,11 +105,14 @@ class SparkDialect(Dialect):
         return f"aggregate({items}, 0D, (so_far, x) -> so_far + x)"
 
     def ordered_sum(self, value: str) -> str:
-        total = self.total(f"sort_array(collect_list({value}))")
+        total = self.total(self.sorted_list(value))
         return f"CASE WHEN count({value}) > 0 THEN {total} END"
 
     def previous(self, value: str) -> str:
         return f"lag({value}) IGNORE NULLS"
+
+    def sorted_list(self, value: str) -> str:
+        return f"sort_array(collect_list({value}))"
 
     def row_hash(self, values: Sequence[str]) -> str:
         return f"xxhash64({', '.join(values)})"

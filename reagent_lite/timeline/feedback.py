@@ -10,6 +10,8 @@ from reagent_lite.timeline.dialect import Dialect, double, join_all
 from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.problems import SEPARATOR
 
+_ALWAYS = "CAST('-Infinity' AS DOUBLE)"
+
 
 def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
     """From `decisions` and `feedback` to `rewarded`, with `reward` and each `_paid_metricN`."""
@@ -30,16 +32,17 @@ def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
 
     reward = _reward(plan, totals)
     unbounded = f"coalesce({reward}, {double(plan.settings.feedback.default_reward)})"
-    bounded = unbounded
-    if plan.settings.reward.low is not None:
-        bounded = f"greatest({bounded}, {double(plan.settings.reward.low)})"
-    if plan.settings.reward.high is not None:
-        bounded = f"least({bounded}, {double(plan.settings.reward.high)})"
+    bounded = _bounded(plan, unbounded)
     metrics = ""
     for name, column in metric_columns(plan).items():
         # No feedback means no click. Were it null, a metric's mean would be over the clicks only.
         absent = "0" if name in plan.late_metrics else "NULL"
         metrics += f", coalesce({totals[column]}, {absent}) AS _paid{column}"
+    source, arrivals = "joined", ""
+    if keeps_arrivals(plan):
+        joined += f",{_arrivals(plan, sql, amounts)}"
+        source = "joined LEFT JOIN arrivals USING (decision_id)"
+        arrivals = f", {_arrival_list(plan, sql, amounts, bounded)} AS reward_arrivals"
     return f"""{joined},
 
         rewarded AS (
@@ -47,9 +50,79 @@ def reward_steps(plan: Plan, sql: Dialect, as_of: int | None) -> str:
                 {bounded} AS reward,
                 {unbounded} AS _unbounded_reward,
                 {reward} IS NULL AS _defaulted
-                {metrics}
-            FROM joined
+                {metrics}{arrivals}
+            FROM {source}
         )"""
+
+
+def keeps_arrivals(plan: Plan) -> bool:
+    """Whether the transitions say when each reward became known, which a history needs."""
+    return plan.has_feedback and plan.settings.history.steps > 0 and not plan.settings.one_step
+
+
+def _arrivals(plan: Plan, sql: Dialect, amounts: list[str]) -> str:
+    """The view `arrivals`: `_arrived` lists [seconds after the decision, its reward from then on].
+
+    The totals follow the rules of `_join_feedback`, as they stood after each row of feedback.
+    """
+    has_times = plan.feedback_has("timestamp") and (plan.timed or plan.has("timestamp"))
+    changes = ", ".join(
+        f"""{name} - coalesce(lag({name}) OVER (
+            PARTITION BY decision_id, feedback_id, {name} IS NULL ORDER BY _time, _position
+        ), 0) AS _change{name}"""
+        for name in amounts
+    )
+    own = ", ".join(f"min({name}) AS _own{name}" for name in amounts)
+    totals = ", ".join(
+        f"coalesce(sum(_change{name}) OVER so_far, _own{name}) AS {name}" for name in amounts
+    )
+    entry = sql.array(["_delay", _known_reward(plan, amounts)])
+    return f"""
+        changes AS (
+            SELECT decision_id, (_time - _decided) / {double(1e6)} AS _delay, {changes}
+            FROM matched
+            WHERE {has_times} AND NOT _late AND _time - _decided IS NOT NULL
+        ),
+
+        running AS (
+            SELECT decision_id, _delay, {totals}
+            FROM changes
+            JOIN (SELECT decision_id, {own} FROM decisions GROUP BY decision_id) USING (decision_id)
+            WINDOW so_far AS (PARTITION BY decision_id ORDER BY _delay)
+        ),
+
+        arrivals AS (
+            SELECT decision_id, {sql.sorted_list(entry)} AS _arrived
+            FROM running
+            GROUP BY decision_id
+        )"""
+
+
+def _arrival_list(plan: Plan, sql: Dialect, amounts: list[str], reward: str) -> str:
+    """A row's `reward_arrivals`: its own reward, any feedback, and the close of the window.
+
+    Until the window closes, a decision without feedback has no known reward. If it showed as the
+    default, a reward that is still missing would give away that feedback is going to come.
+    """
+    own = sql.array([sql.array([_ALWAYS, _known_reward(plan, amounts)])])
+    parts = [f"CASE WHEN _arrived IS NULL THEN {own} ELSE {own} || _arrived END"]
+    if window := plan.settings.feedback.window:
+        parts.append(sql.array([sql.array([double(window), reward])]))
+    return " || ".join(parts)
+
+
+def _known_reward(plan: Plan, amounts: list[str]) -> str:
+    """The reward that the amounts give, or null."""
+    reward = _reward(plan, {name: name for name in amounts})
+    return f"CASE WHEN {reward} IS NOT NULL THEN {_bounded(plan, reward)} END"
+
+
+def _bounded(plan: Plan, reward: str) -> str:
+    if plan.settings.reward.low is not None:
+        reward = f"greatest({reward}, {double(plan.settings.reward.low)})"
+    if plan.settings.reward.high is not None:
+        reward = f"least({reward}, {double(plan.settings.reward.high)})"
+    return reward
 
 
 def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | None) -> str:

@@ -4,6 +4,7 @@ from reagent_lite.timeline.decisions import decision_columns, metric_columns
 from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.engine import Output, Transform
 from reagent_lite.timeline.episodes import Clock, endings, episode_steps
+from reagent_lite.timeline.feedback import keeps_arrivals
 from reagent_lite.timeline.fingerprint import content_sql
 from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.manifest import NOT_KEPT
@@ -46,6 +47,8 @@ def _transition_columns(plan: Plan, sql: Dialect) -> dict[str, str]:
         names.remove("decision_id")
     if not plan.has("weight"):
         names.remove("sample_weight")
+    if keeps_arrivals(plan):
+        names.append("reward_arrivals")
     columns = {name: name for name in names}
     if not plan.state:  # Parquet has no empty struct
         columns["state_features"] = columns["next_state_features"] = "NULL"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reagent_lite.errors import InputError
 from reagent_lite.output import scratch_folder
-from reagent_lite.settings import Settings, SettingsLike, load_settings
+from reagent_lite.settings import Settings, SettingsLike, layered, load_settings
 from reagent_lite.timeline.ingest.sources import LogSource
 from reagent_lite.timeline.job import build_timeline
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest, timeline_settings
@@ -36,6 +36,9 @@ def open_transitions(data: LogSource, settings: SettingsLike = None) -> Iterator
         _check(transitions, settings)
         yield transitions
         return
+    if not settings.history.steps:
+        # This keeps the arrival times of rewards, for a bundle or a value model with a history.
+        settings = layered(settings, {"history.steps": 1})
     with scratch_folder() as scratch:
         folder = scratch / "transitions"
         yield Transitions(folder, build_timeline(data, folder, settings=settings))

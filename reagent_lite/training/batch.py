@@ -27,7 +27,7 @@ class Observations:
 
     def __init__(self, table: ObservationTable, indices: Tensor) -> None:
         self._table, self._indices = table, indices
-        self.state = table.state.index_select(0, indices)
+        self.state = table.gather(indices)
         """[B, width]"""
 
     def candidates(self) -> Candidates:

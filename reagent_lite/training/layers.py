@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from reagent_lite.arrays import Floats
 from reagent_lite.data.actions import Parametric
+from reagent_lite.data.schema import History
 from reagent_lite.normalization import Normalization
+from reagent_lite.normalization.history import HistoryNormalizer, observation_normalizer
 from reagent_lite.normalization.module import Normalizer
 
 _CHUNK = 8192  # rows normalized at once, which bounds the float64 intermediates
@@ -21,7 +23,8 @@ class Inputs(nn.Module):
         super().__init__()
         self.schema = normalization.inputs
         self.space = self.schema.action_space
-        self.state = Normalizer(normalization.state)
+        self.state = observation_normalizer(normalization)
+        """With a history, a state is the whole observation: the features, then earlier steps."""
         self.candidate = None
         self.action_width = len(self.space.names or self.space.features)
         """The number of discrete actions, or of values that describe an action."""
@@ -30,18 +33,43 @@ class Inputs(nn.Module):
             self.action_width = self.candidate.width
 
     def normalize_states(self, states: Floats) -> Tensor:
-        return _in_chunks(self.state, states)
+        return in_chunks(self.state, states)
 
     def normalize_candidates(self, candidates: Floats) -> Tensor:
         assert self.candidate is not None
-        return _in_chunks(self.candidate, candidates)
+        return in_chunks(self.candidate, candidates)
 
 
-def _in_chunks(normalizer: Normalizer, raw: Floats) -> Tensor:
+def in_chunks(normalizer: Normalizer | HistoryNormalizer, raw: Floats) -> Tensor:
     normalized = torch.empty(len(raw), normalizer.width)
     for start in range(0, len(raw), _CHUNK):
         normalized[start : start + _CHUNK] = normalizer(torch.tensor(raw[start : start + _CHUNK]))
     return normalized
+
+
+class RecurrentEncoder(nn.Module):
+    """A GRU over an observation's earlier steps, with burn-in (Kapturowski et al. 2019, R2D2).
+
+    The service keeps no state, so the GRU starts from zeros at the oldest step, in training too.
+    The steps of the burn-in only bring that state up to date, and take no gradient.
+    """
+
+    width = 32
+
+    def __init__(self, history: History, slot_width: int) -> None:
+        super().__init__()
+        self._shape, self._burn_in = (history.steps, slot_width), history.burn_in
+        self.embedding = hidden_layers([slot_width, self.width])
+        self.gru = nn.GRU(self.width, self.width, batch_first=True)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        """[B, K * slot width] to the GRU's last state, [B, width]."""
+        steps, hidden = slots.reshape(-1, *self._shape), None
+        if self._burn_in:
+            with torch.no_grad():
+                _, hidden = self.gru(self.embedding(steps[:, : self._burn_in]))
+        last: Tensor = self.gru(self.embedding(steps[:, self._burn_in :]), hidden)[1]
+        return last[0]
 
 
 class NoisyLinear(nn.Linear):

@@ -14,6 +14,7 @@ from reagent_lite.data.split import Splits
 from reagent_lite.errors import InputError
 from reagent_lite.settings import Settings
 from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.history import state_bytes
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import Plan
 from reagent_lite.training.recipes import Recipe
@@ -65,7 +66,7 @@ def buffer_rows(
     device: torch.device,
 ) -> int | None:
     """How many of its `rows` a rank holds at a time; None if all of them fit."""
-    row_bytes = 4 * inputs.state.width + 40 + 4 * inputs.action_width
+    row_bytes = state_bytes(inputs) + 40 + 4 * inputs.action_width
     if inputs.candidate is not None and sample.choices is not None:
         row_bytes += 4 * inputs.action_width * len(sample.choices.candidates) // sample.rows
     available = dataset.spare_bytes(memory_gb)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from reagent_lite.normalization.history import HistoryNormalizer
 from reagent_lite.training.batch import Candidates
 from reagent_lite.training.encoder import EncoderFactory, build_encoder
 from reagent_lite.training.layers import (
@@ -18,6 +19,7 @@ from reagent_lite.training.layers import (
     Inputs,
     QuantileHead,
     Readout,
+    RecurrentEncoder,
     ScalarHead,
     hidden_layers,
     mlp,
@@ -36,8 +38,16 @@ class Network(nn.Module):
         super().__init__()
         self.encoder: nn.Module | None = None
         self.feature_width = inputs.state.width
+        self.recurrent: RecurrentEncoder | None = None
+        history = inputs.schema.history
+        if history and history.encoder == "gru":
+            assert isinstance(inputs.state, HistoryNormalizer)
+            self.recurrent = RecurrentEncoder(history, inputs.state.slot_width)
+            self._current_width = self.feature_width = inputs.state.state.width
         if encoder is not None:
             self.encoder, self.feature_width = build_encoder(encoder, inputs.state.width)
+        if self.recurrent is not None:
+            self.feature_width += self.recurrent.width
 
     def encode(self, state: Tensor, *, training: bool = False) -> Tensor:
         """States [B, width] to features [B, feature_width]; unchanged if there is no encoder.
@@ -45,12 +55,14 @@ class Network(nn.Module):
         Only the pass that the loss differentiates sets `training`. Dropout and batch statistics
         thus stay out of Bellman targets and of acting, even where noisy layers are active.
         """
-        if self.encoder is None:
-            return state
-        if self.encoder.training != training:
-            self.encoder.train(training)
-        features: Tensor = self.encoder(state.clone())  # it may work in place
-        return features
+        features = state if self.recurrent is None else state[:, : self._current_width]
+        if self.encoder is not None:
+            if self.encoder.training != training:
+                self.encoder.train(training)
+            features = self.encoder(state.clone())  # it may work in place
+        if self.recurrent is None:
+            return features
+        return torch.cat([features, self.recurrent(state[:, self._current_width :])], dim=1)
 
 
 class DiscreteScorer(nn.Module):

@@ -234,6 +234,8 @@ def _can_capture(trainer: Trainer, inputs: Inputs) -> bool:
         obstacle = "parametric actions, whose batches differ in shape"
     elif trainer.algorithm.online.encoder is not None:
         obstacle = "a custom encoder, whose Python code a graph would skip"
+    elif trainer.algorithm.online.recurrent is not None:
+        obstacle = "history.encoder=gru"
     elif recipe.algorithm == "td3" and recipe.block % 2 == 1:
         obstacle = "TD3 and an odd training.block"
     else:

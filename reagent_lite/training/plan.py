@@ -16,7 +16,8 @@ from reagent_lite.settings import Settings, load_settings
 from reagent_lite.settings.policy import PolicySettings
 from reagent_lite.training.recipes import Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version that can be read. A plan is written in the oldest that can hold it."""
 
 
 class ValueScale(BaseModel, frozen=True):
@@ -113,7 +114,7 @@ class Checkpoint(BaseModel, frozen=True):
 
 class Plan(BaseModel, frozen=True):
     format: Literal["reagent-lite run"] = "reagent-lite run"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     stated: dict[str, Any]
     """The settings that the user gave."""
     normalization: Normalization

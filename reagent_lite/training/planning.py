@@ -23,6 +23,7 @@ from reagent_lite.settings import Settings, SettingsLike, layered
 from reagent_lite.settings.load import dotted
 from reagent_lite.timeline import open_transitions
 from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.history import check_history, inherit_history
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.loader import SplitDataset, buffer_rows
 from reagent_lite.training.plan import Plan, exploration_of, fit_scale
@@ -56,10 +57,12 @@ def plan_offline(
     if earlier:
         _check_same_actions(space, earlier)
         _warn_of_other_features(dataset, earlier)
+        settings = inherit_history(settings, earlier.plan.normalization.inputs)
         normalization = earlier.plan.normalization
     else:
         normalization = _with_action_ranges(fit_normalization(dataset, train, settings), settings)
     sample = sample_episodes(dataset, train, normalization, settings)
+    check_history(dataset, sample, normalization, settings)
 
     rows = dataset.rows(train)
     recipes = offline_recipes(settings, sample, rows)
@@ -83,6 +86,7 @@ def plan_offline(
             "The training rows exceed memory_gb, so they stream, %s at a time.", f"{buffer:,}"
         )
     plan = Plan(
+        format_version=normalization.format_version,
         stated=settings.model_dump(mode="json", exclude_unset=True),
         normalization=normalization,
         scale=scale,
@@ -109,7 +113,10 @@ def plan_online(
     space = adapter.action_space
     exploration_of(settings.policy, space)
     recipe = online_recipe(settings, space, earlier.chosen_recipe() if earlier else None)
-    normalization = _inherited_normalization(earlier, adapter) if earlier else None
+    normalization = None
+    if earlier:
+        normalization = _inherited_normalization(earlier, adapter)
+        settings = inherit_history(settings, normalization.inputs)
     logs = [warm_up("random")]
     if earlier:
         logs.append(warm_up(earlier.folder))
@@ -118,6 +125,7 @@ def plan_online(
         normalization = normalization or _warm_up_normalization(dataset, space, settings)
         everything = np.ones(len(dataset), dtype=bool)
         sample = to_episodes(dataset.read(everything), normalization.inputs)
+        check_history(dataset, sample, normalization, settings)
     rewards = dataset.manifest.reward_min, dataset.manifest.reward_max
     scale = fit_scale(sample, sample.discounts(settings.gamma, settings.time_unit), rewards)
     if earlier:
@@ -125,6 +133,7 @@ def plan_online(
     elif scale.feasible[0] < scale.feasible[1]:  # a policy may earn far more than random play
         scale = scale.model_copy(update={"support": scale.feasible})
     plan = Plan(
+        format_version=normalization.format_version,
         stated=settings.model_dump(mode="json", exclude_unset=True),
         normalization=normalization,
         scale=scale,
@@ -147,7 +156,7 @@ def sample_episodes(
     dataset: Dataset, train: Bools, normalization: Normalization, settings: Settings
 ) -> Episodes:
     """As many training episodes as the choice of defaults needs."""
-    rows = min(_SAMPLE_ROWS, dataset.rows_that_fit(settings.memory_gb))
+    rows = min(_SAMPLE_ROWS, dataset.rows_that_fit(settings.memory_gb, settings.history.steps))
     sample = to_episodes(dataset.read(dataset.sample(train, rows)), normalization.inputs)
     if not sample.complete.any():
         raise InputError(

@@ -185,9 +185,10 @@ def online_recipe(settings: Settings, space: ActionSpace, earlier: Recipe | None
 
 def states_recur(sample: Episodes) -> bool:
     """Whether the logs visit the same states again and again, so that nothing is extrapolated."""
-    if sample.states.shape[1] == 0:
+    states = sample.observations()
+    if states.shape[1] == 0:
         return True
-    as_bytes = np.ascontiguousarray(sample.states).view(f"V{sample.states[0].nbytes}")
+    as_bytes = np.ascontiguousarray(states).view(f"V{states[0].nbytes}")
     return len(np.unique(as_bytes)) < len(as_bytes) / 10
 
 

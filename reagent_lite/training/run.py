@@ -41,7 +41,7 @@ _PROBE = "probe.safetensors"
 _INITIAL_WEIGHTS = "start.safetensors"
 _ENCODER = "encoder.safetensors"
 _PROBE_STATES = 256
-_METADATA_KEY = f"reagent-lite {FORMAT_VERSION}"
+_METADATA_KEY = "reagent-lite 1"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Draft:
 def probe_of(sample: Episodes) -> tuple[Floats, Choices | None]:
     """A few logged states, on which every export is checked."""
     kept = np.unique(np.linspace(0, len(sample.states) - 1, _PROBE_STATES).astype(np.int64))
-    return sample.states[kept], take_choices(sample.choices, kept)
+    return sample.observations(kept), take_choices(sample.choices, kept)
 
 
 def is_run(folder: Path) -> bool:

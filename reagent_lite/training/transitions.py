@@ -1,7 +1,7 @@
 """Transitions stored as tensors. One discount per row covers endings, n steps and time gaps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from reagent_lite.arrays import Bools, Floats, Ints, owners_of
 from reagent_lite.data.actions import Continuous, Parametric
 from reagent_lite.data.episodes import Episodes
+from reagent_lite.training.history import WindowTable, concatenate_windows, normalize_episodes
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import ValueScale
 from reagent_lite.training.recipes import Recipe
@@ -38,6 +39,13 @@ class ObservationTable:
     """Discrete: [S, K], unless every action is always possible."""
     candidates: CandidateTable | None = None
     """Parametric only."""
+    windows: WindowTable | None = None
+    """With a history: the earlier steps, which `gather` sets beside each state."""
+
+    def gather(self, indices: Tensor) -> Tensor:
+        """[B, width]: these states as the networks take them."""
+        state = self.state.index_select(0, indices)
+        return state if self.windows is None else self.windows.append_to(state, indices)
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,9 @@ def make_table(
     if recipe.target == "sarsa":  # no action was logged in a truncated episode's final state
         usable = usable & (episodes.next_state < episodes.rows)
     start, end, reward, discount = n_step_windows(episodes, discount, usable, recipe.n_step)
-    observations, logged_action = _observations_and_actions(episodes, inputs)
+    state, windows = normalize_episodes(episodes, inputs)
+    observations, logged_action = _observations_and_actions(episodes, state, inputs)
+    observations = replace(observations, windows=windows)
     action = logged_action.new_zeros((len(episodes.states), *logged_action.shape[1:]))
     action[: episodes.rows] = logged_action
     # With Q = offset + spread * q, this reward makes q obey the same Bellman equation as Q.
@@ -128,9 +138,9 @@ def make_table(
 
 
 def _observations_and_actions(
-    episodes: Episodes, inputs: Inputs
+    episodes: Episodes, state: Tensor, inputs: Inputs
 ) -> tuple[ObservationTable, Tensor]:
-    state, choices = inputs.normalize_states(episodes.states), episodes.choices
+    choices = episodes.choices
     match inputs.space:
         case Continuous() as space:
             assert episodes.action_values is not None
@@ -160,8 +170,10 @@ def concatenate(tables: Sequence[TransitionTable]) -> TransitionTable:
         ends.append(table.end + shift)
         shift += len(table.observations.state)
     weights = [table.sample_weight for table in tables if table.sample_weight is not None]
+    observations = _concatenate_observations([table.observations for table in tables])
+    windows = concatenate_windows([table.observations.windows for table in tables])
     return TransitionTable(
-        _concatenate_observations([table.observations for table in tables]),
+        replace(observations, windows=windows),
         torch.cat([table.action for table in tables]),
         torch.cat(starts),
         torch.cat(ends),

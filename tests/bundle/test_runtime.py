@@ -23,7 +23,7 @@ def test_scores_follow_the_order_of_the_choices(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 99}, "format version 99"),
         ({"exploration": {"epsilon": 0.5}}, "changed after export"),
         ({"checksums": {}}, "fails its checksum"),
         ({"inputs": None}, "not a bundle's manifest"),

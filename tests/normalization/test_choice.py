@@ -169,5 +169,5 @@ def test_a_wrong_override_is_refused_by_name(overrides, message):
 def test_it_round_trips_through_json_and_a_newer_format_is_refused():
     normalization = fit(columns_of(every_shape(2_000)))
     assert Normalization.model_validate_json(normalization.model_dump_json()) == normalization
-    with pytest.raises(pydantic.ValidationError, match="format version 2"):
-        Normalization.model_validate(normalization.model_dump() | {"format_version": 2})
+    with pytest.raises(pydantic.ValidationError, match="format version 99"):
+        Normalization.model_validate(normalization.model_dump() | {"format_version": 99})

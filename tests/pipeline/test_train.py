@@ -153,8 +153,8 @@ def test_an_export_that_differs_from_torch_fails_and_writes_nothing(run, tmp_pat
 
 def test_a_run_of_a_newer_format_is_refused(run, tmp_path):
     plan = shutil.copytree(run, tmp_path / "run") / "checkpoints" / "plan.json"
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format_version": 2}))
-    with pytest.raises(rl.InputError, match="format version 2"):
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format_version": 99}))
+    with pytest.raises(rl.InputError, match="format version 99"):
         rl.export(tmp_path / "run", tmp_path / "bundle")
 
 

@@ -43,7 +43,7 @@ class Pairs:
     @cached_property
     def state_keys(self) -> Hashes:
         """[S]: equal for equal states."""
-        keys = hash_rows(self.problem.episodes.states)
+        keys = self.problem.episodes.observation_keys
         if self.history is not None:
             keys = mix(keys) + hash_rows(self.history)
         if self.step_scale:

@@ -1,6 +1,7 @@
 """An exported policy, exactly as it is served."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,31 @@ from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.schema import Schema
+from reagent_lite.data.windows import read_windows, reward_times_advice
 from reagent_lite.errors import InputError, ModelError
+from reagent_lite.settings import Settings
+from reagent_lite.settings.history import HistorySettings
 from reagent_lite.timeline import TableSchema
 
 _BATCH_SIZE = 50_000
+
+
+def with_history_of(sources: Sequence[Source], settings: Settings) -> Settings:
+    """The settings, with a history that holds all that they or any of the bundles ask for.
+
+    The value models must see whatever a policy acts on. Otherwise they would take its action after
+    the behavior policy's history for its action after its own.
+    """
+    bundles = [source.bundle for source in sources if isinstance(source, BundleSource)]
+    histories = [settings.history, *(bundle.manifest.inputs.history for bundle in bundles)]
+    used = [history for history in histories if history and history.steps]
+    if not used:
+        return settings
+    longest = HistorySettings(
+        steps=max(history.steps for history in used),
+        reward_delay=min(history.reward_delay for history in used),
+    )
+    return settings.model_copy(update={"history": longest})
 
 
 class BundleSource(Source):
@@ -37,6 +59,12 @@ class BundleSource(Source):
                 "its run."
             )
             reasons.append(Reason(code="seen_unknown", text=text, blocks=True))
+        history = manifest.inputs.history
+        if history and history.sees_rewards and dataset.lacks_reward_times(history.steps):
+            raise InputError(
+                f"The policy in {self.bundle.folder} sees earlier rewards, and these transitions "
+                f"do not say when their feedback arrived. {reward_times_advice(history.steps)}"
+            )
         if missing := self._missing_features(dataset.manifest.table):
             text = (
                 f"The logs lack {len(missing)} of the features of the model {self.name}, such as "
@@ -51,10 +79,13 @@ class BundleSource(Source):
 
     def distribution(self, table: pa.Table, episodes: Episodes) -> Distribution:
         """An action that the bundle does not know gets probability 0."""
-        inputs = self.bundle.manifest.inputs.model_copy(update={"actions": episodes.schema.actions})
+        own = self.bundle.manifest.inputs
+        inputs = own.model_copy(update={"actions": episodes.schema.actions, "history": None})
         encoded = to_episodes(table, inputs)
+        if own.history:  # whose actions are numbered as the bundle numbers them
+            encoded = replace(encoded, windows=read_windows(table, encoded, own))
         if encoded.choices is None:
-            return self._density(encoded.states, episodes.schema)
+            return self._density(encoded, episodes.schema)
         return self._probabilities(table, encoded, encoded.choices)
 
     def _missing_features(self, logs: TableSchema) -> list[str]:
@@ -84,10 +115,11 @@ class BundleSource(Source):
             )
         return missing + sorted(action_features - set(logs.action_features))
 
-    def _density(self, states: Floats, logged: Schema) -> SquashedNormal:
+    def _density(self, encoded: Episodes, logged: Schema) -> SquashedNormal:
         """With the action's features in the order of the logs."""
-        batches = np.array_split(states, 1 + len(states) // _BATCH_SIZE)
-        parts = [self.bundle.distribution(batch) for batch in batches]
+        count = len(encoded.states)
+        batches = np.array_split(np.arange(count), 1 + count // _BATCH_SIZE)
+        parts = [self.bundle.distribution(encoded.observations(batch)) for batch in batches]
         names = [feature.name for feature in self.bundle.manifest.inputs.action_features]
         order = [names.index(feature.name) for feature in logged.action_features]
         mean = np.concatenate([part.mean for part in parts])[:, order]
@@ -115,7 +147,7 @@ class BundleSource(Source):
                 entries, batch_offsets = take_groups(known_offsets, states)
                 batch = known_index[entries]
                 q_values, probabilities[batch] = self.bundle.score(
-                    encoded.states[states], Choices(batch_offsets, candidates[batch])
+                    encoded.observations(states), Choices(batch_offsets, candidates[batch])
                 )
                 self._require_finite(q_values)
         return probabilities
