@@ -16,6 +16,7 @@ from reagent_lite.cpe.diagnostics import BehaviorChecks
 from reagent_lite.cpe.evidence import Evidence, Support
 from reagent_lite.cpe.explanation import explain
 from reagent_lite.cpe.intervals import Estimate
+from reagent_lite.cpe.log_faults import LogFacts, check_logs, with_accepted
 from reagent_lite.cpe.markov import check_and_refit
 from reagent_lite.cpe.metrics import per_decision, summarize_metric
 from reagent_lite.cpe.next_step import choose_next_step
@@ -65,6 +66,7 @@ class Logs:
     warnings: list[str] = field(default_factory=list)
     reasons: list[Reason] = field(default_factory=list)
     clock: Clock | None = None
+    facts: LogFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ def assess(
         )
         evidence = _gather(problem, behavior, logs, baseline, settings, len(policies))
         earlier = logs.reasons + [reason for target in targets for reason in target.reasons]
+        earlier += check_logs(evidence, logs.facts, logs.clock)
+        earlier = with_accepted(earlier, settings.gate)
         headline = evidence.outcome.headline
         arms = Arms(*(target.bundle for target in targets))
         yield Assessment(
@@ -300,6 +304,7 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
     own, *others = evidence.supports
     weights, model = own.weights, own.fitted.model
     low, high = (end if np.isfinite(end) else None for end in evidence.problem.possible_returns())
+    accepted = [f"gate.accept={each.code}" for each in reasons if each.code in evidence.gate.accept]
     return Diagnostics(
         effective_sample_size=own.fitted.effective_sample_size if weights else None,
         propensities=evidence.behavior.propensities.source,
@@ -318,7 +323,7 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
         value_model_converged=evidence.converged,
         allowed_range=(low, high),
         out_of_range=evidence.out_of_range,
-        opted_in=gate.opted_in(reasons),
+        opted_in=gate.opted_in(reasons) + accepted,
         markov=evidence.markov,
         marginal_effective_sample_size=own.marginal.effective_sample_size if own.marginal else None,
         edge_share=own.edge.share if own.edge else None,

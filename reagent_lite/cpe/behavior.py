@@ -1,24 +1,20 @@
 """The behavior policy's propensities: as logged, or estimated where the logs give none to use."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.stats import kstest
-from sklearn.calibration import CalibratedClassifierCV
-from sklearn.ensemble import HistGradientBoostingClassifier
 
-from reagent_lite.arrays import Floats, Ints, take_groups
+from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe import intervals
+from reagent_lite.cpe.behavior_model import fit_behavior_model
 from reagent_lite.cpe.estimators import row_mean
-from reagent_lite.cpe.problem import Fold, Problem, Target
+from reagent_lite.cpe.problem import Problem, Target
 from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.settings import Settings
 
-_MAX_PAIRS = 200_000
-_MIN_SCORE = 1e-3  # so that no estimate makes a logged action look impossible
 _ROUNDING = 1e-3
 
 
@@ -57,7 +53,8 @@ def find_propensities(problem: Problem, settings: Settings) -> Propensities:
         return Propensities("none", None, fault)
     estimated = np.empty(len(logged))
     for fold in folds:
-        estimated[fold.row_index] = _estimate(problem, fold, settings.seed)
+        model = fit_behavior_model(problem, fold.fit_rows, settings.seed)
+        estimated[fold.row_index] = model.predict(problem, fold.rows)
     return Propensities("estimated", np.where(usable, logged, estimated), fault)
 
 
@@ -119,37 +116,3 @@ def _uniform_on_unit_volume(problem: Problem) -> bool:
     states = (states - states.mean(axis=0)) / states.std(axis=0).clip(1e-6)
     correlations = states.T @ (scaled - 0.5) * np.sqrt(12) / len(actions)
     return bool((np.abs(correlations) < 5 / np.sqrt(len(actions))).all())
-
-
-def _estimate(problem: Problem, fold: Fold, seed: int) -> Floats:
-    """The behavior model: a calibrated classifier of whether a candidate is the one taken."""
-    offsets, counts = problem.choices.offsets, problem.candidate_count
-    fit_rows = np.random.default_rng(seed).permutation(fold.fit_rows[counts[fold.fit_rows] > 1])
-    fit_rows = fit_rows[np.cumsum(counts[fit_rows]) <= _MAX_PAIRS]
-    if len(fit_rows) < 30:
-        return 1 / counts[fold.rows]
-    candidates, _ = take_groups(offsets, fit_rows)
-    row_of_candidate = problem.candidate_state[candidates]
-    taken = problem.logged_action[row_of_candidate] == candidates
-    trees = HistGradientBoostingClassifier(
-        max_iter=60, learning_rate=0.2, max_leaf_nodes=16, early_stopping=False, random_state=seed
-    )
-    # Isotonic calibration is closer to the truth, but overfits a small sample.
-    method = "isotonic" if len(fit_rows) >= 2000 else "sigmoid"
-    model = CalibratedClassifierCV(trees, method=method, cv=2)
-    model.fit(_inputs(problem, candidates), taken, problem.fit_weight(row_of_candidate))
-
-    estimates = []
-    for rows in np.array_split(fold.rows, 1 + counts[fold.rows].sum() // _MAX_PAIRS):
-        candidates, groups = take_groups(offsets, rows)
-        scores = model.predict_proba(_inputs(problem, candidates))[:, 1] + _MIN_SCORE
-        logged = groups[:-1] + problem.logged_action[rows] - offsets[rows]
-        estimates.append(scores[logged] / np.add.reduceat(scores, groups[:-1]))
-    return np.concatenate(estimates)
-
-
-def _inputs(problem: Problem, candidates: Ints) -> NDArray[Any]:
-    """The state, the candidate, and the number of candidates that it competes with."""
-    state = problem.candidate_state[candidates]
-    action = problem.choices.candidates[candidates]
-    return np.column_stack([problem.features[state], action, problem.candidate_count[state]])

@@ -161,6 +161,13 @@ class Evidence:
             return "ship"
         return "reject" if high < 0 else "hold"
 
+    @property
+    def propensity_advice(self) -> str:
+        """What to do when the importance weights seem wrong."""
+        if self.behavior.propensities.source == "logged":
+            return "Check action_probability, and log with more exploration."
+        return "The propensities were estimated: log the true ones, or gather more episodes."
+
     def gather_more(self, factor: float) -> str:
         """Advice to gather enough episodes to have `factor` times as many."""
         if factor > 1000:

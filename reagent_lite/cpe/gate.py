@@ -212,7 +212,7 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
     # If the model is as wrong after truncation as before, this gap moves WDR by half its error.
     tolerable = intervals.standard_error(wdr, unit) / 2 / max(evidence.bootstrapped_share, 1e-12)
     for name, margin, advice in (
-        ("wips", 0.01 * abs(wdr.value), "Check action_probability, and log with more exploration."),
+        ("wips", 0.01 * abs(wdr.value), evidence.propensity_advice),
         ("dm", tolerable, "That model also continues the truncated episodes. Log longer ones."),
     ):
         if intervals.excludes(found[name] - wdr, unit, 0.0, margin):

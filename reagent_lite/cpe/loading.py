@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 from reagent_lite.arrays import Bools, Ints
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.cpe.assess import Logs, TargetPolicy
+from reagent_lite.cpe.censoring import complete_episodes
 from reagent_lite.cpe.clock import read_clock
+from reagent_lite.cpe.log_faults import read_log_facts
 from reagent_lite.cpe.policies import (
     BundleSource,
     Source,
@@ -22,7 +24,7 @@ from reagent_lite.cpe.policies.bundle import with_history_of
 from reagent_lite.cpe.report import Reason
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
-from reagent_lite.data.seen import find_seen
+from reagent_lite.data.seen import doubt_about_seen, find_seen
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import fit_normalization
 from reagent_lite.settings import Settings
@@ -57,6 +59,10 @@ def load(
     notes, reasons = _Notes(), [source.check(dataset) for source in sources]
     if split is None:
         split = _unseen(dataset, sources, notes), np.zeros(len(dataset), dtype=bool)
+    complete = complete_episodes(dataset, split[0], settings)
+    notes.left_out |= complete.left_out
+    notes.reasons += complete.reasons
+    split = split[0] & complete.episodes, split[1] & complete.episodes
     scored, extra = _within_memory(dataset, *split, settings, notes)
     read = scored | extra
     columns = [*ARRAY_COLUMNS, "model_version", "action_probabilities"]
@@ -102,6 +108,7 @@ def load(
         warnings=notes.warnings + dataset.manifest.warnings,
         reasons=notes.reasons,
         clock=read_clock(dataset, scored_in_dataset, read),
+        facts=read_log_facts(dataset, scored_in_dataset, read),
     )
     return logs, policies
 
@@ -111,9 +118,18 @@ def _unseen(dataset: Dataset, sources: Sequence[Source], notes: _Notes) -> Bools
     seen = np.zeros(len(dataset), dtype=bool)
     for source in sources:
         if isinstance(source, BundleSource) and SEEN_FILE in source.bundle.manifest.checksums:
-            by_bundle, same_id = find_seen(dataset, source.bundle.read(SEEN_FILE))
+            stored, inputs = source.bundle.read(SEEN_FILE), source.bundle.manifest.inputs
+            by_bundle, same_id = find_seen(dataset, stored, inputs)
             seen |= by_bundle
-            if same_id:
+            if doubt := doubt_about_seen(dataset, stored, inputs, by_bundle):
+                text = (
+                    f"These logs may hold episodes that the model {source.name} was trained on, "
+                    f"which would flatter it: {doubt}. Give the logs with the columns, values and "
+                    "settings that training had. If they are all new, set "
+                    "gate.accept=[possibly_seen]."
+                )
+                notes.reasons.append(Reason(code="possibly_seen", text=text, blocks=True))
+            elif same_id:
                 notes.warnings.append(
                     f"{same_id:,} episodes share an mdp_id with one that the model {source.name} "
                     "was trained on, but not its states and actions. They were taken to be new."

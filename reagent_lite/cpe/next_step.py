@@ -46,6 +46,11 @@ STEPS = {
     "dominant_unit": _Rule("fix_logs"),
     "mixed_loggers": _Rule("fix_logs"),
     "seen_unknown": _Rule("fix_logs"),
+    "possibly_seen": _Rule("fix_logs"),
+    "late_feedback": _Rule("fix_logs"),
+    "running_episodes": _Rule("fix_logs"),
+    "recurring_units": _Rule("fix_logs"),
+    "rounded_propensities": _Rule("fix_logs"),
     "outlier": _Rule("fix_logs"),
     "decisions_not_counted": _Rule("fix_logs"),
 }

@@ -101,7 +101,7 @@ def _actions(evidence: Evidence) -> Iterator[Reason]:
                 f"The {role}'s probability over the behavior policy's averages "
                 f"{support.weights.mean_ratio.value:.3g} a step, and should average 1. Either the "
                 "propensities are wrong, or it takes actions that the logs almost never show. "
-                "Check action_probability, and log with more exploration.",
+                + evidence.propensity_advice,
             )
 
 

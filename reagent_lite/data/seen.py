@@ -8,21 +8,26 @@ whether the record matches.
 
 With `one_step` the ids are only row numbers. There, if rows hardly ever repeat, a row is stored by
 its content alone, and is found wherever it later stands.
+
+Later logs are compared by the policy's own features, in its own types. Where even that cannot
+work, `doubt_about_seen` says so.
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reagent_lite.arrays import Bools, Hashes, Ints, owners_of
+from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of
 from reagent_lite.data.convert import episode_offsets, stable_hashes
 from reagent_lite.data.dataset import Dataset
-from reagent_lite.data.encode import is_text, to_numpy
+from reagent_lite.data.encode import encode_features, is_text, to_numpy
 from reagent_lite.data.hashing import hash_rows, mix
+from reagent_lite.data.schema import Feature, Schema
 
 _CONTENT_BITS, _LENGTH_BITS = 14, 6
 _ID_SHIFT = np.uint64(_CONTENT_BITS + _LENGTH_BITS)
@@ -30,12 +35,16 @@ _BELOW_ID = np.uint64(2 ** (_CONTENT_BITS + _LENGTH_BITS) - 1)
 _CONTENT = np.uint64(2**_CONTENT_BITS - 1)
 _LONGEST = 2**_LENGTH_BITS - 1
 _NONE = np.empty(0, dtype=np.uint64)
+_LENGTH = np.uint64(_LONGEST << _CONTENT_BITS)
+_OPTIONAL = ("action_probability", "timestamp", "decision_id")  # in a one-step row's record
+_SAMPLE_ROWS = 10_000
 
 
 def record_seen(dataset: Dataset, chosen: Bools) -> bytes:
     """The content of a bundle's list of seen episodes."""
     if dataset.manifest.settings.get("one_step"):
-        distinct = _distinct(np.concatenate([*_whole_rows(dataset, chosen), _NONE]))
+        rows = [variants[-1] for variants in _whole_rows(dataset, chosen)]
+        distinct = _distinct(np.concatenate([*rows, _NONE]))
         if len(distinct) >= 0.99 * chosen.sum():
             return _stored(distinct)
     records = [_NONE]
@@ -50,28 +59,127 @@ def merge_seen(first: bytes, second: bytes) -> bytes:
     return _stored(np.concatenate([_loaded(first), _loaded(second)]))
 
 
-def find_seen(dataset: Dataset, stored: bytes) -> tuple[Bools, int]:
-    """The dataset's episodes that the list holds, and how many others only share an id with one."""
-    records = _loaded(stored)
+def find_seen(dataset: Dataset, stored: bytes, inputs: Schema | None = None) -> tuple[Bools, int]:
+    """The dataset's episodes that the list holds, and how many others only share an id with one.
+
+    `inputs` are those of the policy that the list belongs to.
+    """
+    records, logged = _loaded(stored), dataset.manifest.table
+    seen, same_id = _match(dataset, records, None)
+    # A run that continues another may have been trained on logs with more features than it uses,
+    # so the logs' own features are tried too.
+    if inputs and (_kinds(inputs.state_features), _kinds(inputs.action_features)) != tuple(
+        {name: kind == "text" for name, kind in types.items()}
+        for types in (logged.state_features, logged.action_features)
+    ):
+        seen = seen | _match(dataset, records, inputs)[0]
+    if dataset.manifest.settings.get("one_step"):
+        return seen, 0
+    return seen, int((same_id & ~seen).sum())
+
+
+def _kinds(features: Sequence[Feature]) -> dict[str, bool]:
+    """Whether each feature is text."""
+    return {feature.name: feature.kind == "text" for feature in features}
+
+
+def _match(dataset: Dataset, records: Hashes, inputs: Schema | None) -> tuple[Bools, Bools]:
+    """The episodes that the records hold, and those whose id they hold."""
     everything = np.ones(len(dataset), dtype=bool)
     same_id, same_content = [], []
-    by_chance = 0
-    for ids, offsets, rows in _blocks(dataset, everything):
-        low = np.searchsorted(records, ids << _ID_SHIFT)
-        high = np.searchsorted(records, ids << _ID_SHIFT | _BELOW_ID, "right")
+    by_chance = same_length = length_by_chance = 0
+    for ids, offsets, rows in _blocks(dataset, everything, inputs):
+        low, high = _records_of(ids, records)
         same_id.append(high > low)
         same_content.append(_any_agrees(records, low, high, offsets, rows))
         # Matching each episode with another's records shows how often content agrees by chance.
-        others = np.arange(len(ids))
-        others[high > low] = np.roll(others[high > low], 1)
+        known, others = np.flatnonzero(high > low), np.arange(len(ids))
+        others[known] = np.roll(known, 1)
         by_chance += int(_any_agrees(records, low[others], high[others], offsets, rows).sum())
+        lengths = np.diff(offsets)[known].clip(max=_LONGEST)
+        same_length += int((_lengths(records[low[known]]) == lengths).sum())
+        length_by_chance += int((_lengths(records[low[others[known]]]) == lengths).sum())
     known_id = np.concatenate(same_id)
     seen = _seen_among(known_id, np.concatenate(same_content), by_chance)
-    if dataset.manifest.settings.get("one_step") and len(records):
-        blocks = _whole_rows(dataset, everything)
-        found = [records.take(records.searchsorted(rows), mode="clip") == rows for rows in blocks]
-        return seen | np.concatenate(found), 0
-    return seen, int(known_id.sum() - seen.sum())
+    if same_length - length_by_chance > max(
+        0.8 * (known_id.sum() - length_by_chance), 4 * np.sqrt(length_by_chance + 1)
+    ):
+        seen = known_id  # the same episodes, though their features were computed anew
+    if not (records & _LENGTH).all():
+        found = np.concatenate([
+            (records.take(records.searchsorted(variants), mode="clip") == variants).any(axis=0)
+            for variants in _whole_rows(dataset, everything, inputs)
+        ])  # fmt: skip
+        seen = seen | np.logical_or.reduceat(found, offsets_of(dataset.length)[:-1])
+    return seen, known_id
+
+
+def doubt_about_seen(dataset: Dataset, stored: bytes, inputs: Schema, seen: Bools) -> str | None:
+    """Why the episodes that `find_seen` did not find may still be ones that the list holds."""
+    records, table = _loaded(stored), dataset.manifest.table
+    one_step = dataset.manifest.settings.get("one_step")
+    if seen.any():
+        return None
+    missing = [
+        feature.name
+        for features, types in (
+            (inputs.state_features, table.state_features),
+            (inputs.action_features, table.action_features),
+        )
+        for feature in features
+        if feature.kind and feature.name not in types
+    ]
+    has_ids = not one_step and (records & _LENGTH).all()
+    if missing and (not has_ids or _match(dataset, records, inputs)[1].any()):
+        return f"they are known by its features, and the logs lack {missing[0]!r}"
+    if one_step and "unit_id" in dataset.columns:
+        low, high = _records_of(dataset.unit >> _ID_SHIFT, records)
+        if (high > low).any():
+            return "it was trained on whole episodes with these ids, and one_step takes them apart"
+    if name := _shares_extremes(dataset, inputs):
+        return f"the logs hold the very extremes of {name!r} that its training logs did"
+    return None
+
+
+def _shares_extremes(dataset: Dataset, inputs: Schema) -> str | None:
+    """A feature that shows these to be the training logs, in a form that the list does not match.
+
+    A policy stores each number's range. A measurement that hardly ever repeats does not come back
+    with the same least and greatest values in fresh logs.
+    """
+    everything = np.ones(len(dataset), dtype=bool)
+    types = dataset.manifest.table.state_features
+    numbers = [each for each in inputs.state_features if types.get(each.name) == "number"]
+    numbers = [each for each in numbers if each.kind == "number"]
+    if not numbers:
+        return None
+    sample = dataset.read(dataset.sample(everything, _SAMPLE_ROWS), ["state_features"])
+    values = encode_features(sample["state_features"], numbers)
+    # The share of repeats grows with the rows, and in all the logs it must be under a tenth.
+    allowed = 0.1 * len(sample) ** 2 / dataset.rows(everything)
+    measured = [
+        feature
+        for feature, column in zip(numbers, values.T, strict=True)
+        if len(column) - len(np.unique(column)) < allowed and (column % 1 > 0).any()
+    ]
+    if not measured:
+        return None
+    extremes = np.array([[each.low, each.high] for each in measured])
+    found = np.zeros(extremes.shape, dtype=bool)
+    for table in dataset.stream(everything, ["state_features"]):
+        values = encode_features(table["state_features"], measured)
+        found |= (values[:, :, None] == extremes).any(axis=0)
+    return measured[found.sum(axis=1).argmax()].name if found.mean() > 0.5 else None
+
+
+def _records_of(ids: Hashes, records: Hashes) -> tuple[Ints, Ints]:
+    """The range of the sorted records that has each id."""
+    low = np.searchsorted(records, ids << _ID_SHIFT)
+    return low, np.searchsorted(records, ids << _ID_SHIFT | _BELOW_ID, "right")
+
+
+def _lengths(records: Hashes) -> Ints:
+    return (records >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
 
 
 def _seen_among(same_id: Bools, same_content: Bools, by_chance: int) -> Bools:
@@ -88,13 +196,18 @@ def _seen_among(same_id: Bools, same_content: Bools, by_chance: int) -> Bools:
     return np.zeros_like(same_id)
 
 
-def _whole_rows(dataset: Dataset, chosen: Bools) -> Iterator[Hashes]:
-    """A record of each one-step row's content, without its id. A length of 0 marks these."""
-    columns = ["state_features", "action", "action_probability", "timestamp", "decision_id"]
-    for table in dataset.stream(chosen, columns):
-        fields = [column.combine_chunks() for column in table.columns]
-        rows = pa.chunked_array([pa.StructArray.from_arrays(fields, table.column_names)])
-        yield mix(_hashes(rows)) & ~np.uint64(_LONGEST << _CONTENT_BITS)
+def _whole_rows(dataset: Dataset, chosen: Bools, inputs: Schema | None = None) -> Iterator[Hashes]:
+    """[variants, rows]: a record of each row's content, without its id. A length of 0 marks these.
+
+    There is a variant for each subset of the optional columns, since a later export may have more
+    of them. The last has them all.
+    """
+    for table in dataset.stream(chosen, ["state_features", "action", *_OPTIONAL]):
+        hashes = _state_and_action_hashes(table, inputs)
+        hashes |= {name: _hashes(table[name]) for name in _OPTIONAL if name in table.column_names}
+        state, action, *optional = (_named(name, values) for name, values in hashes.items())
+        subsets = (each for n in range(len(optional) + 1) for each in combinations(optional, n))
+        yield np.array([mix(sum(subset, state + action)) & ~_LENGTH for subset in subsets])
 
 
 def _distinct(records: Hashes) -> Hashes:
@@ -115,25 +228,56 @@ def _loaded(stored: bytes) -> Hashes:
     return np.asarray(np.load(io.BytesIO(stored), allow_pickle=False), dtype=np.uint64)
 
 
-def _blocks(dataset: Dataset, chosen: Bools) -> Iterator[tuple[Hashes, Ints, Hashes]]:
+def _blocks(
+    dataset: Dataset, chosen: Bools, inputs: Schema | None = None
+) -> Iterator[tuple[Hashes, Ints, Hashes]]:
     """The episodes' id hashes, their offsets, and the running sum of their rows' hashes."""
     columns = ["mdp_id", "state_features", "action", "terminal", "truncated"]
     for table in dataset.stream(chosen, columns):
         offsets = episode_offsets(table)
         step = np.arange(len(table)) - offsets[owners_of(offsets)]
-        content = mix(_hashes(table["state_features"])) + _hashes(table["action"])
+        hashes = _state_and_action_hashes(table, inputs)
+        content = mix(hashes["state_features"]) + hashes["action"]
         rows = np.append(np.uint64(0), np.cumsum(mix(content + step.astype(np.uint64))))
         yield stable_hashes(table["mdp_id"].take(offsets[:-1])) >> _ID_SHIFT, offsets, rows
 
 
-def _hashes(column: Any) -> Hashes:
-    """0 for a null, so that a feature which later logs add does not change the earlier rows."""
+def _state_and_action_hashes(table: pa.Table, inputs: Schema | None) -> dict[str, Hashes]:
+    return {
+        "state_features": _hashes(table["state_features"], inputs and inputs.state_features),
+        "action": _hashes(table["action"], inputs and inputs.action_features),
+    }
+
+
+def _named(name: str, hashes: Hashes) -> Hashes:
+    """A field's term in the hash of its struct."""
+    term: Hashes = hashes * (stable_hashes(pa.array([name])) | np.uint64(1))
+    return term
+
+
+def _as_trained(structs: Any, feature: Feature) -> Any:
+    """A feature's column in the type that it had in training."""
+    column = pc.struct_field(structs, [feature.name])
+    if feature.kind is None or is_text(column.type) == (feature.kind == "text"):
+        return column
+    encoded = encode_features(structs, [feature])[:, 0]
+    if feature.categories is None:
+        return pa.chunked_array([pa.array(encoded, from_pandas=True)])
+    codes = pa.array(encoded, from_pandas=True).cast(pa.int64())
+    # A category that was too rare to be in the vocabulary is taken to have been spelled plainly.
+    return pc.coalesce(
+        pa.array([*feature.categories, None], pa.string()).take(codes), column.cast(pa.string())
+    )
+
+
+def _hashes(column: Any, features: Sequence[Feature] | None = None) -> Hashes:
+    """0 for a null. Of a struct, only these `features` count if they are given."""
     if pa.types.is_struct(column.type):
-        total = np.zeros(len(column), dtype=np.uint64)
-        names = stable_hashes(pa.array(column.type.names, pa.string()))
-        for name, field in zip(names, column.flatten(), strict=True):
-            total += _hashes(field) * (name | np.uint64(1))
-        return total
+        fields = dict(zip(column.type.names, column.flatten(), strict=True))
+        if features is not None:
+            fields = {f.name: _as_trained(column, f) for f in features if f.name in fields}
+        terms = (_named(name, _hashes(field)) for name, field in fields.items())
+        return sum(terms, np.zeros(len(column), dtype=np.uint64))
     if pa.types.is_null(column.type):  # logs with no state features
         return np.zeros(len(column), dtype=np.uint64)
     if is_text(column.type):
@@ -160,7 +304,7 @@ def _any_agrees(records: Hashes, low: Ints, high: Ints, offsets: Ints, rows: Has
     for nth in range(int((high - low).max())):
         episodes = np.flatnonzero(low + nth < high)
         record = records[low[episodes] + nth]
-        lengths = (record >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
+        lengths = _lengths(record)
         available = np.diff(offsets)[episodes]
         content = _content(rows, offsets[episodes], np.minimum(lengths, available))
         agrees[episodes] |= (lengths <= available) & (content == record & _CONTENT)

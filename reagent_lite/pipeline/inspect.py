@@ -6,14 +6,16 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from reagent_lite.arrays import Floats
+from reagent_lite.arrays import Bools, Floats
+from reagent_lite.cpe.censoring import find_censoring
 from reagent_lite.cpe.policies import probabilities_from_column
+from reagent_lite.cpe.recurring_units import describe_ids, find_recurring_ids, unit_advice
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError
 from reagent_lite.inspection.examine import examine
-from reagent_lite.inspection.findings import Inspection, is_inspection, write_inspection
+from reagent_lite.inspection.findings import Inspection, Reason, is_inspection, write_inspection
 from reagent_lite.normalization import Normalization, fit_normalization
 from reagent_lite.output import PathLike, atomic_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
@@ -66,11 +68,12 @@ def _inspect(data: LogSource, trust: Collection[str], settings: Settings) -> Ins
         normalization = fit_normalization(dataset, everything, settings)
         chosen = dataset.sample(everything, _max_rows(dataset, normalization, settings.memory_gb))
         table = dataset.read(chosen, [*ARRAY_COLUMNS, "action_probabilities"])
+        faults = _faults(dataset, chosen, settings)
     episodes = to_episodes(table, normalization.inputs)
     distribution = _logged_distribution(table, episodes)
     del table
     _log.info(f"Inspecting {episodes.rows:,} rows in {len(episodes):,} episodes")
-    return examine(
+    inspection = examine(
         episodes,
         normalization,
         distribution,
@@ -78,6 +81,23 @@ def _inspect(data: LogSource, trust: Collection[str], settings: Settings) -> Ins
         manifest=dataset.manifest,
         seed=settings.seed,
     )
+    return inspection.model_copy(update={"reasons": [*inspection.reasons, *faults]})
+
+
+def _faults(dataset: Dataset, chosen: Bools, settings: Settings) -> list[Reason]:
+    """What `evaluate` will find of the logs. The timeline's own warnings cover late feedback."""
+    found = [
+        (each.code, f"{each.cause} {each.mend}")
+        for each in find_censoring(dataset, settings)
+        if each.code != "late_feedback"
+    ]
+    for name, ids in find_recurring_ids(dataset, chosen).items():
+        found.append(("recurring_units", f"{describe_ids(name, ids)} {unit_advice(name)}"))
+    return [
+        Reason(code=code, text=text, warning=True)
+        for code, text in found
+        if code not in settings.gate.accept
+    ]
 
 
 def _check(dataset: Dataset, rows: int, trust: Collection[str]) -> None:

@@ -1,8 +1,14 @@
 """Settings of counterfactual policy evaluation and its gate."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from reagent_lite.settings.base import Section
+
+LogFault = Literal[
+    "late_feedback", "running_episodes", "recurring_units", "rounded_propensities", "possibly_seen"
+]
 
 
 class Cpe(Section):
@@ -59,3 +65,5 @@ class Gate(Section):
     """Trust estimated propensities: you vouch that the behavior policy saw only the features."""
     allow_model_only: bool = False
     """Give a verdict on DM alone, though its interval leaves out the value model's bias."""
+    accept: list[LogFault] = Field(default_factory=list)
+    """Suspected faults of the logs that you vouch are none, by the codes of their reasons."""

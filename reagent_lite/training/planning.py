@@ -249,7 +249,8 @@ def _warn_of_other_features(dataset: Dataset, earlier: Run) -> None:
 
 
 def _check_test_is_unseen(data: SplitDataset, seen: bytes, earlier: Run) -> None:
-    if leaked := int((find_seen(data.dataset, seen)[0] & data.parts.test).sum()):
+    found, _ = find_seen(data.dataset, seen, earlier.plan.normalization.inputs)
+    if leaked := int((found & data.parts.test).sum()):
         split = earlier.plan.settings.split
         raise InputError(
             f"{earlier.folder} was trained or chosen on {leaked:,} of the episodes that would be "

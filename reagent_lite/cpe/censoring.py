@@ -1,0 +1,233 @@
+"""Episodes whose return the logs do not show yet: they still run, or their feedback is not due.
+
+Leaving out just those would favor short episodes, and actions with quick feedback. So every
+episode that began after some time is left out, which depends on nothing that happened in it.
+"""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import numpy as np
+
+from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
+from reagent_lite.cpe.clock import Clock, read_clock
+from reagent_lite.cpe.late_feedback import decision_ages, window_advice
+from reagent_lite.cpe.report import Reason
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.delays import REWARD, format_duration
+from reagent_lite.data.encode import to_numpy
+from reagent_lite.settings import Settings
+from reagent_lite.timeline import Manifest
+
+_SAMPLE_ROWS = 300_000
+_HARMLESS = 0.02  # the share of returns that may be missing before any episode is left out
+_TOLERATED = 0.01  # and the share that may be missing among the episodes that stay
+_MUST_STAY = 0.25
+_BEYOND_CHANCE = 4.0
+_ENOUGH_FEEDBACK = 20
+_RUNNING = "running_episodes"
+
+
+@dataclass(frozen=True)
+class Censoring:
+    """One cause for which returns are incomplete."""
+
+    code: str
+    cause: str
+    mend: str
+    began_in_time: Bools | None = None
+    """[E]: the episodes that began early enough to be complete; None if that cannot be told."""
+    cutoff: str = ""
+    blocks: bool = False
+    """Whether it forces `hold` if too few episodes began in time. Otherwise a check weighs it."""
+
+
+@dataclass(frozen=True)
+class Complete:
+    """The episodes to use, and what the report says of the others."""
+
+    episodes: Bools
+    left_out: dict[str, int] = field(default_factory=dict)
+    reasons: list[Reason] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some of the episodes, with their rows' times."""
+
+    chosen: Bools
+    offsets: Ints
+    terminal: Bools
+    clock: Clock | None
+
+
+def find_censoring(dataset: Dataset, settings: Settings) -> list[Censoring]:
+    manifest = dataset.manifest
+    may_run = dataset.length.max() > 1 and manifest.counts.terminal > 0
+    may_wait = manifest.feedback_delays and not manifest.settings.get("feedback.window")
+    if not (may_run or may_wait):
+        return []
+    everything = np.ones(len(dataset), dtype=bool)
+    chosen = dataset.sample(everything, _SAMPLE_ROWS)
+    offsets = offsets_of(dataset.length[chosen])
+    terminal = to_numpy(dataset.read(chosen, ["terminal"])["terminal"], np.bool_)[offsets[1:] - 1]
+    sample = _Sample(chosen, offsets, terminal, read_clock(dataset, everything, chosen))
+    found = [
+        _still_running(dataset, sample, settings) if may_run else None,
+        _not_due(dataset, sample, settings) if may_wait else None,
+    ]
+    return [each for each in found if each]
+
+
+def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Complete:
+    """Leave out the episodes that began too late, provided that enough of `scored` stay."""
+    kept, left_out, reasons = np.ones(len(dataset), dtype=bool), {}, []
+    for each in find_censoring(dataset, settings):
+        if each.code in settings.gate.accept:
+            continue
+        in_time = each.began_in_time
+        if in_time is not None and (scored & kept & in_time).sum() >= _MUST_STAY * scored.sum():
+            if count := int((scored & kept & ~in_time).sum()):
+                left_out[each.code] = count
+                text = f"So the {count:,} episodes that began after {each.cutoff} were left out."
+                reasons.append(Reason(code=each.code, text=f"{each.cause} {text} {each.mend}"))
+            kept &= in_time
+        elif each.blocks:
+            text = f"{each.cause} {each.mend} If they did end, set gate.accept=[{each.code}]."
+            reasons.append(Reason(code=each.code, text=text, blocks=True))
+    return Complete(kept, left_out, reasons)
+
+
+def _began_in_time(sample: _Sample, missing: Floats) -> tuple[Bools | None, str]:
+    """The episodes up to the latest start that leaves hardly any of their returns `missing`."""
+    if sample.clock is None:
+        return None, ""
+    start = sample.clock.episode_start
+    starts, cohort = np.unique(start[sample.chosen], return_inverse=True)
+    share = np.cumsum(np.bincount(cohort, missing)) / np.cumsum(np.bincount(cohort))
+    allowed = starts[(share <= _TOLERATED) & np.isfinite(starts)]
+    if len(allowed) == 0:
+        return None, ""
+    cutoff = f"{sample.clock.column} {allowed[-1]:.0f}"
+    if sample.clock.is_time:
+        cutoff = f"{datetime.fromtimestamp(allowed[-1], UTC):%Y-%m-%d %H:%M} UTC"
+    return start <= allowed[-1], cutoff
+
+
+def _not_due(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring | None:
+    delays = dataset.manifest.feedback_delays
+    assert delays is not None
+    ages = decision_ages(dataset.read(sample.chosen, ["timestamp", "sequence_number"]), delays)
+    limited = [f"metrics.{name}" for name in (*settings.gate.guardrails, *settings.gate.ceilings)]
+    pending, slowest = np.zeros(len(ages)), REWARD
+    for signal in (REWARD, *limited):
+        for curve in delays.curves.get(signal, {}).values():
+            if curve.rows >= _ENOUGH_FEEDBACK:
+                share = curve.pending_share(ages)
+                if share.mean() > pending.mean():
+                    pending, slowest = share, signal
+    if pending.mean() <= _HARMLESS:
+        return None
+    missing = np.add.reduceat(pending, sample.offsets[:-1]) / np.diff(sample.offsets)
+    cause = f"The feedback on the latest decisions is not due yet: {delays.describe(slowest)}."
+    mend = window_advice(delays, ages.min(), ages[np.isfinite(ages)].max())
+    return Censoring("late_feedback", cause, mend, *_began_in_time(sample, missing))
+
+
+def _still_running(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring | None:
+    manifest, clock, lengths = dataset.manifest, sample.clock, np.diff(sample.offsets)
+    mend = "Log terminal as false on the last row of an episode that is still running."
+    if clock and clock.column != "mdp_id":
+        running, timeout = _excess_endings(sample, clock.row_time, manifest)
+        setting = format_duration(timeout) if clock.is_time else f"{np.ceil(timeout):.0f}"
+        endings = manifest.counts.endings
+        is_logged = endings.get("said_terminal") == manifest.counts.terminal
+        if clock.column != "ds" and timeout > 0 and not is_logged:
+            mend = (
+                f"Set episodes.idle_timeout={setting}, so that training and evaluation take "
+                "recently active episodes as truncated."
+            )
+    elif unflagged := _unflagged(dataset, settings.cpe.horizon):
+        return unflagged
+    else:
+        running = _shortfall_of_latest(sample)
+
+    gamma = settings.gamma if settings.cpe.gamma is None else settings.cpe.gamma
+    missing = running * (lengths < (settings.cpe.horizon or np.inf))
+    if settings.time_unit is None:
+        missing *= gamma**lengths
+    if missing.mean() <= _HARMLESS:
+        return None
+    cause = (
+        f"About {running.mean():.0%} of the episodes were still running when the logs end, but are "
+        "taken as terminal, so their later rewards and costs count as zero."
+    )
+    return Censoring(_RUNNING, cause, mend, *_began_in_time(sample, missing), blocks=True)
+
+
+def _excess_endings(sample: _Sample, time: Floats, manifest: Manifest) -> tuple[Floats, float]:
+    """Each episode's chance of running on, and the silence after which an episode is over.
+
+    A row within that silence of the logs' end may be a last row only because the next one is not
+    logged yet. Those rows end episodes more often than earlier rows at the same step do.
+    """
+    none, last = np.zeros(len(sample.terminal)), sample.offsets[1:] - 1
+    gaps = np.delete(np.diff(time), last[:-1])
+    if not np.isfinite(gaps).any():
+        return none, 0.0
+    timeout = float(np.nanquantile(gaps, 0.99, method="higher"))
+    silence = np.nanmax(time) - time
+    recent = (silence < timeout) | (silence == 0)
+    step = np.arange(len(time)) - sample.offsets[owners_of(sample.offsets)]
+    ends = np.zeros(len(time))
+    ends[last] = sample.terminal
+
+    earlier, at_risk = np.bincount(step, ~recent), np.bincount(step, recent)
+    earlier_ends = np.bincount(step, ends * ~recent)
+    # A step that only the recent rows reach may be a fixed length. It is doubted only if the logs
+    # do not say that episodes end there, and others ended all along.
+    doubted = manifest.counts.endings.get("assumed") and earlier_ends.any()
+    otherwise = earlier_ends.sum() / earlier.sum() if doubted else 1.0
+    hazard = np.where(earlier > 0, earlier_ends / earlier.clip(1), otherwise)
+    smoothed = (earlier_ends + 0.5) / (earlier + 1)
+    known = np.where(earlier > 0, earlier, earlier.sum() or 1.0)
+    variance = (at_risk * (1 + at_risk / known)) @ (smoothed * (1 - smoothed))
+    observed = ends @ recent
+    excess = observed - at_risk @ hazard
+    if excess <= _BEYOND_CHANCE * np.sqrt(variance):
+        return none, timeout
+    return (ends * recent)[last] * excess / observed, timeout
+
+
+def _shortfall_of_latest(sample: _Sample) -> Floats:
+    """Without times: by how much each tenth of the episodes, in the order of their ids, is shorter
+    than the first, if that grows to the last tenth beyond chance.
+    """
+    lengths = np.diff(sample.offsets)
+    if sample.clock is None or len(lengths) < 100:
+        return np.zeros(len(lengths))
+    tenth = sample.clock.episode_start[sample.chosen].argsort().argsort() * 10 // len(lengths)
+    means = np.bincount(tenth, lengths) / np.bincount(tenth)
+    error = lengths.std() * np.sqrt(20 / len(lengths))
+    if min(means[0], means[:5].mean()) - means[-1] <= _BEYOND_CHANCE * error:
+        return np.zeros(len(lengths))
+    shortfall = np.where(means[0] - means > 2 * error, 1 - means / means[0], 0.0)
+    # A running episode has, on average, half of its rows.
+    running: Floats = np.minimum(2 * shortfall, 1)[tenth] * sample.terminal
+    return running
+
+
+def _unflagged(dataset: Dataset, horizon: int | None) -> Censoring | None:
+    """Without times: where the logs flag some endings, the episodes with no flag have not ended."""
+    manifest = dataset.manifest
+    flagged, assumed = (manifest.counts.endings.get(key, 0) for key in ("said_terminal", "assumed"))
+    if manifest.settings.get("episodes.end") != "terminal" or not flagged:
+        return None
+    if min(assumed, (dataset.length < (horizon or np.inf)).sum()) <= _HARMLESS * len(dataset):
+        return None
+    cause = (
+        f"The logs mark {flagged:,} episodes as terminal and say nothing of {assumed:,} others. "
+        "Those may still be running, but are taken as terminal, so their later rewards and costs "
+        "count as zero."
+    )
+    return Censoring(_RUNNING, cause, "Set episodes.end=truncated.", blocks=True)
