@@ -1,12 +1,13 @@
 """The action service beside a plain FastAPI route, under wrk on loopback. Needs Linux and wrk.
 
-    python benchmarks/serving.py FOLDER [--only train|process|http|batch|memory] [--seconds 3]
+    python benchmarks/serving.py FOLDER [--only train|process|http|arms|batch|memory] [--seconds 3]
 
 The bundle is trained once into FOLDER: 20 features of mixed kinds, 2x256, 4 actions.
 """
 
 import argparse
 import json
+import os
 import re
 import socket
 import statistics
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +90,10 @@ def server(*arguments: object) -> Iterator[tuple[str, int]]:
 
 
 @contextmanager
-def service(run: Path, *options: str) -> Iterator[tuple[str, int]]:
+def service(path: Path, *options: str) -> Iterator[tuple[str, int]]:
     with (
-        tempfile.TemporaryDirectory(dir=run.parent) as logs,
-        server("-m", "reagent_lite", "serve", run, "--log-dir", logs, *options, "--port") as found,
+        tempfile.TemporaryDirectory(dir=path.parent) as logs,
+        server("-m", "reagent_lite", "serve", path, "--log-dir", logs, *options, "--port") as found,
     ):
         yield found
 
@@ -144,6 +145,50 @@ def over_http(run: Path, seconds: int) -> None:
                 print(f"{rate:7,.0f} requests/s, p50 {p50:.2f} ms, p99 {p99:.2f} ms")
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def arms(run: Path, seconds: int) -> None:
+    """Each role loads its own copy of the bundle. An even split is the worst for micro-batching."""
+    bundle, candidate = {"bundle": run.name}, {"bundle": run.name, "share": 0.5}
+    deployments = {
+        "two arms": {"arms": {"control": bundle, "candidate": candidate}},
+        "caller and bundle": {"arms": {"control": {"caller": True}, "candidate": candidate}},
+        "two arms and a shadow": {
+            "arms": {"control": bundle, "candidate": candidate},
+            "shadow": [run.name],
+        },
+    }
+    paths = {"one bundle": run}
+    for name, fields in deployments.items():
+        paths[name] = run.with_name(f"{name}.yaml")
+        paths[name].write_text(json.dumps({"experiment": "benchmark", **fields}))
+
+    def measure(name: str, url: str, pid: int, seconds: int) -> tuple[float, float]:
+        # Without an id each decision is its own unit, so that one body reaches both arms.
+        body: dict[str, Any] = {"state_features": states(1, 1)[0]}
+        if "caller" in name:
+            body["default_action"] = "a"
+        before = cpu_seconds(pid)
+        requests, rate, _, _ = wrk(f"{url}/v1/act", body, 32, seconds)
+        return rate, 1e6 * (cpu_seconds(pid) - before) / requests
+
+    with ExitStack() as stack:
+        services = {name: stack.enter_context(service(path)) for name, path in paths.items()}
+        for name, found in services.items():
+            measure(name, *found, 1)
+        rounds = [
+            [measure(name, *found, seconds) for name, found in services.items()]
+            for _ in range(ROUNDS)
+        ]
+    medians = np.median(rounds, axis=0)
+    for name, (rate, cpu) in zip(services, medians, strict=True):
+        print(f"{name:22}{rate:7,.0f} requests/s ({rate / medians[0, 0]:.0%}), ", end="")
+        print(f"{cpu:.0f} µs of CPU a request")
+
+
 def batches(run: Path, seconds: int) -> None:
     with service(run) as (url, _):
         for size in 100, 1_000:
@@ -162,7 +207,13 @@ def memory(run: Path, seconds: int) -> None:
 
 
 def main() -> None:
-    parts = {"process": in_process, "http": over_http, "batch": batches, "memory": memory}
+    parts = {
+        "process": in_process,
+        "http": over_http,
+        "arms": arms,
+        "batch": batches,
+        "memory": memory,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", action="append", choices=["train", *parts])
