@@ -193,6 +193,8 @@ class Shadow:
             )
         except RequestError as error:
             return {"error": "refused", "field": error.field}
+        except Exception:  # whatever it is, the request has its answer and must get it
+            return {"error": "model_error"}
 
 
 def _shadow_record(result: Decision | ModelError, encoded: EncodedRequest) -> Decision:

@@ -14,6 +14,7 @@ import pytest
 
 from reagent_lite.serving.child import wait_until_ready
 from tests.serving.bundles import discrete_bundle
+from tests.serving.deployments import deploy
 from tests.serving.services import PATIENCE, REQUEST, client, rows
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -47,7 +48,9 @@ def test_the_serve_target_installs_and_starts_in_a_clean_environment(tmp_path):
     assert not re.search("torch|spark|pandas|pyarrow", installed)
 
     last = dict(steps)
-    here = {"/models/current": discrete_bundle(tmp_path / "bundle"), "/logs": tmp_path / "logs"}
+    discrete_bundle(tmp_path / "bundle")
+    (tmp_path / "current").symlink_to(deploy(tmp_path, "bundle"))
+    here = {"/models/current": tmp_path / "current", "/logs": tmp_path / "logs"}
     here |= {"0.0.0.0": "127.0.0.1", "8000": "0"}
     command = [
         here.get(word, word) for word in json.loads(last["ENTRYPOINT"]) + json.loads(last["CMD"])
