@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, check_not_deployed
+from reagent_lite.console import stage
 from reagent_lite.cpe.report import HTML_FILE, JSON_FILE, Report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
@@ -99,7 +100,10 @@ def train_offline(
         if run:
             check_resumable(run, dataset, planned_group.size)
         else:
-            run = create_run(folder, plan_offline(split, settings, planned_group, earlier), encoder)
+            with stage("Normalization"):
+                draft = plan_offline(split, settings, planned_group, earlier)
+                run = create_run(folder, draft, encoder)
+            del draft  # its sample of the episodes would stay in memory for the whole run
 
         group = group or ranks.enter_context(
             local_group(devices, device, transitions.path, encoder)

@@ -5,6 +5,7 @@ from datetime import UTC, timedelta
 from importlib import import_module
 from typing import Any, Literal
 
+from reagent_lite.console import stage
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
@@ -53,7 +54,7 @@ def build_timeline(
             output = folder / "transitions"
             return build_timeline(logs, output, engine=engine, feedback=feedback, settings=settings)
     runner = _engine(engine, settings)
-    with runner.writing(os.fspath(output)):
+    with stage("Timeline"), runner.writing(os.fspath(output)):
         inputs = find_inputs(logs, feedback, settings, find=runner.find)
         try:
             manifest = _build(runner, inputs)

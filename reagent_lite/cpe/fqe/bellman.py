@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, eye_array
+from scipy.sparse import csr_array, eye_array, vstack
 from scipy.sparse.linalg import bicgstab
 
-from reagent_lite.arrays import Bools, Floats, Ints, take_groups
+from reagent_lite.arrays import Bools, Floats, Ints, owners_of, take_groups
 from reagent_lite.cpe.fqe.aggregation import Cells
 from reagent_lite.cpe.problem import Problem
 
 _TOLERANCE = 1e-6
 _MAX_BACKUPS = 5000
+_SMALL_PROBABILITY = 0.05
+_ENTRIES_AT_ONCE = 500_000
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,31 @@ def policy_by_cell(policy: Any, cells: Cells, count: int) -> Any:
     return csr_array((policy.data, columns, policy.indptr), (policy.shape[0], count))
 
 
+def thinned(policy: Any) -> Any:
+    """The policy, with each state's improbable actions replaced by a few draws from them.
+
+    Exploration gives every action a little probability, and the work of FQE grows with their
+    number. The draws are a systematic sample, so each probability keeps its mean and each state
+    its total. Their noise is far below that of the logged next states.
+    """
+    rng, parts = np.random.default_rng(0), []
+    states_at_once = max(_ENTRIES_AT_ONCE * policy.shape[0] // max(policy.nnz, 1), 1)
+    for first in range(0, policy.shape[0], states_at_once):
+        part = policy[first : first + states_at_once]
+        small = np.flatnonzero(part.data < _SMALL_PROBABILITY)
+        state, mass = owners_of(part.indptr)[small], part.data[small]
+        total = np.bincount(state, mass, part.shape[0])
+        draws = np.ceil(total / _SMALL_PROBABILITY)
+        weight = (total / draws.clip(1))[state]
+        # Laid end to end in units of a draw's weight, every state starts at a whole number.
+        ends, offset = np.cumsum(mass / weight), rng.uniform(0.001, 0.999, len(total))[state]
+        hits = np.floor(ends + offset) - np.floor(np.append(0.0, ends[:-1]) + offset)
+        part.data[small] = hits * weight
+        part.eliminate_zeros()
+        parts.append(part.copy())  # the copy frees the room of the zeros
+    return vstack(parts, format="csr")
+
+
 def is_known(policy: Any, states: Ints) -> Bools:
     """Whether each is a state (not -1) in which the policy is known."""
     known: Bools = (states >= 0) & (policy.indptr[states + 1] > policy.indptr[states])
@@ -84,9 +111,18 @@ class QFunction:
     """
 
     def __init__(
-        self, problem: Problem, policy: Any, cells: Cells, rows: Ints, horizon: int | None
+        self,
+        problem: Problem,
+        policy: Any,
+        next_policy: Any,
+        cells: Cells,
+        rows: Ints,
+        horizon: int | None,
     ) -> None:
-        """`rows` are those to fit on. With a `horizon`, values depend on the steps that remain."""
+        """`rows` are those to fit on. With a `horizon`, values depend on the steps that remain.
+
+        `next_policy` acts in their next states: the policy itself, or a `thinned` one.
+        """
         cell, weight = cells[problem.logged_action[rows]], problem.row_weight[rows]
         self.cell_weight = np.bincount(cell, weight)
         self.policy = policy_by_cell(policy, cells, len(self.cell_weight))
@@ -99,7 +135,8 @@ class QFunction:
         informative = (problem.episodes.step[rows] + 1 != limit) | (discount > 0)
         informative_weight = np.bincount(cell, np.where(informative, weight, 0.0))
         mean_discount = np.bincount(cell, weight * discount) / informative_weight.clip(1e-300)
-        self.transitions = self._next_states(problem, rows, cell, mean_discount) @ self.policy
+        next_cells = policy_by_cell(next_policy, cells, len(self.cell_weight))
+        self.transitions = self._next_states(problem, rows, cell, mean_discount) @ next_cells
 
         self.converged = True
         if horizon is None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reagent_lite.arrays import Floats, Ints
+from reagent_lite.console import stage
 from reagent_lite.cpe.fqe.aggregation import Cells, Partition, Table, fit_partition, table_of
-from reagent_lite.cpe.fqe.bellman import QFunction, is_known
+from reagent_lite.cpe.fqe.bellman import QFunction, is_known, thinned
 from reagent_lite.cpe.fqe.learned_features import Network, fit_network, learned_features
 from reagent_lite.cpe.fqe.pairs import Pairs
 from reagent_lite.cpe.fqe.predictions import Predictions, ValueModel, bootstrap_weights, cell_model
@@ -65,10 +66,13 @@ def fit_value_models(
     reach = [bootstrap_weights(problem, weights) for _, weights in policies]
     uses_step = design.pairs.step_scale is not None
     models = [Predictions(problem, design.kind, uses_step) for _ in policies]
-    for fold in folds:
-        for _, _, cells, index, function in _fits(design, matrices, fold.fit_rows, rng):
-            model = cell_model(problem, function, cells, fold, reach[index])
-            models[index].add(model, function.policy, cells, fold, share=1 / design.partitions)
+    description = "Value models" if history is None else "Value models with history"
+    with stage(description, len(folds) * design.partitions * len(policies)) as advance:
+        for fold in folds:
+            for _, _, cells, index, function in _fits(design, matrices, fold.fit_rows, rng):
+                model = cell_model(problem, function, cells, fold, reach[index])
+                models[index].add(model, function.policy, cells, fold, 1 / design.partitions)
+                advance()
     return models
 
 
@@ -96,6 +100,7 @@ def _fits(
     warm_up = _WARM_UP_PARTITIONS if design.table is None and discount.any() else 0
     future = _logged_future_returns(problem)[rows, None]
     next_values = np.zeros((len(rows), len(policies)))
+    next_policies = policies if design.table else [thinned(policy) for policy in policies]
     network, learned = None, learned_features(None, pairs)
     for number in range(-warm_up, design.partitions):
         targets = _split_targets(problem, rows, future)
@@ -105,7 +110,7 @@ def _fits(
         aggregation = design.table or Trees(pairs, learned, rows, targets, rng)
         partition, cells = fit_partition(aggregation, pairs, learned, rows)
         for index, policy in enumerate(policies):
-            function = QFunction(problem, policy, cells, rows, design.horizon)
+            function = QFunction(problem, policy, next_policies[index], cells, rows, design.horizon)
             if number >= 0:
                 yield _Fit(network, partition, cells, index, function)
             if number + 1 < design.partitions:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
+from reagent_lite.console import stage
 from reagent_lite.errors import InputError
 from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
@@ -137,8 +138,9 @@ class LocalEngine:
             self._route_feedback(ranges)
         jobs = (partial(self._run_bucket, transform, *numbered) for numbered in enumerate(ranges))
         tallies, paths, writer = [], [], None
-        with ExitStack() as stack:
+        with ExitStack() as stack, stage("Building episodes", len(ranges)) as advance:
             for found, path, set_aside in in_parallel(jobs, self._threads):
+                advance()
                 tallies.append(found)
                 if path:
                     paths.append(path)
