@@ -8,6 +8,7 @@ import numpy as np
 
 from reagent_lite.bundle.manifest import GRAPH_FILE
 from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.console import stage
 from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, why_it_must_stay
 from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
 from reagent_lite.cpe.selection import Score, choose, score_policies
@@ -27,7 +28,8 @@ def choose_checkpoint(run: Run, data: SplitDataset) -> list[Candidate]:
     """Choose by off-policy evaluation on the validation episodes, and record the choice."""
     checkpoints = run.checkpoints_by_preference()
     _log.info("Choosing among %d checkpoints on the validation episodes.", len(checkpoints))
-    scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
+    with stage("Choosing"):
+        scores = score_checkpoints([(run, checkpoint) for checkpoint in checkpoints], data)
     chosen = checkpoints[choose(scores)]
     run.save_choice(chosen)
     return [
@@ -70,7 +72,8 @@ def export_and_evaluate(run: Run, data: SplitDataset, candidates: list[Candidate
 def export_chosen(run: Run) -> Bundle:
     checkpoint = run.checkpoint()
     _log.info("Exporting %s.", checkpoint.name)
-    export_checkpoint(run, checkpoint, run.folder / "policy", run.plan.exploration)
+    with stage("Export"):
+        export_checkpoint(run, checkpoint, run.folder / "policy", run.plan.exploration)
     bundle = Bundle(run.folder)
     if run.has_encoder:
         run.save_graph(checkpoint, bundle.read(GRAPH_FILE))

@@ -12,7 +12,7 @@ import numpy as np
 
 from reagent_lite.arrays import Bools
 from reagent_lite.bundle.runtime import Bundle
-from reagent_lite.console import progress_bar
+from reagent_lite.console import stage
 from reagent_lite.cpe.assess import Assessment, BaselinePolicy, TargetPolicy, assess, rank
 from reagent_lite.cpe.loading import load
 from reagent_lite.cpe.policies import (
@@ -145,8 +145,9 @@ def evaluate_bundle(
     check_guardrails(settings, dataset.manifest.table.metrics)
     check_segments(settings, dataset.manifest.table.state_features)
     extra = np.zeros_like(chosen) if fit_on is None else fit_on & ~chosen
-    logs, policies = load(dataset, [source], settings, split=(chosen, extra))
-    return next(assess(logs, _with_bundles(policies, [source]), None, settings)).report
+    with stage("Evaluation"):
+        logs, policies = load(dataset, [source], settings, split=(chosen, extra))
+        return next(assess(logs, _with_bundles(policies, [source]), None, settings)).report
 
 
 def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
@@ -220,7 +221,7 @@ def _assess_logs(
     candidates = list(sources.values())
     is_logged = isinstance(baseline, str) and baseline == "logged"
     baselines = [] if baseline is None or is_logged else [_source(baseline, "baseline")]
-    with open_transitions(data, settings) as transitions:
+    with open_transitions(data, settings) as transitions, stage("Reading and normalization"):
         dataset = Dataset(transitions)
         settings = _with_discount_of(candidates, settings)
         check_guardrails(settings, dataset.manifest.table.metrics)
@@ -232,9 +233,12 @@ def _assess_logs(
     if baselines:
         against = policies.pop()
     named = [replace(policy, name=name) for name, policy in zip(sources, policies, strict=True)]
-    assessments = assess(logs, named, against, settings)
-    with progress_bar(visible=len(named) > 1) as bar:
-        return list(bar.track(assessments, total=len(named), description="Candidates"))
+    assessments = []
+    with stage("Evaluation", len(named)) as advance:
+        for assessment in assess(logs, named, against, settings):
+            assessments.append(assessment)
+            advance()
+    return assessments
 
 
 def _with_bundles(policies: list[TargetPolicy], sources: Sequence[Source]) -> list[TargetPolicy]:

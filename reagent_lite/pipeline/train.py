@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, check_not_deployed
 from reagent_lite.console import stage
+from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, check_not_deployed
 from reagent_lite.cpe.report import HTML_FILE, JSON_FILE, Report
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
