@@ -304,7 +304,8 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
     own, *others = evidence.supports
     weights, model = own.weights, own.fitted.model
     low, high = (end if np.isfinite(end) else None for end in evidence.problem.possible_returns())
-    accepted = [f"gate.accept={each.code}" for each in reasons if each.code in evidence.gate.accept]
+    codes = {reason.code for reason in reasons}
+    accepted = [f"gate.accept={code}" for code in evidence.gate.accept if code in codes]
     return Diagnostics(
         effective_sample_size=own.fitted.effective_sample_size if weights else None,
         propensities=evidence.behavior.propensities.source,

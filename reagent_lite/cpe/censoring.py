@@ -4,15 +4,21 @@ Leaving out just those would favor short episodes, and actions with quick feedba
 episode that began after some time is left out, which depends on nothing that happened in it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
+from reagent_lite.cpe import intervals
 from reagent_lite.cpe.clock import Clock, read_clock
+from reagent_lite.cpe.evidence import Claim, Evidence
+from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.late_feedback import decision_ages, window_advice
 from reagent_lite.cpe.report import Reason
+from reagent_lite.cpe.sensitivity import stress
+from reagent_lite.cpe.subgroups import within
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.delays import REWARD, format_duration
 from reagent_lite.data.encode import to_numpy
@@ -83,10 +89,11 @@ def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Co
     """Leave out the episodes that began too late, provided that enough of `scored` stay."""
     kept, left_out, reasons = np.ones(len(dataset), dtype=bool), {}, []
     for each in find_censoring(dataset, settings):
-        if each.code in settings.gate.accept:
-            continue
         in_time = each.began_in_time
-        if in_time is not None and (scored & kept & in_time).sum() >= _MUST_STAY * scored.sum():
+        if each.code in settings.gate.accept:
+            if each.blocks:
+                reasons.append(Reason(code=each.code, text=each.cause))
+        elif in_time is not None and (scored & kept & in_time).sum() >= _MUST_STAY * scored.sum():
             if count := int((scored & kept & ~in_time).sum()):
                 left_out[each.code] = count
                 text = f"So the {count:,} episodes that began after {each.cutoff} were left out."
@@ -98,20 +105,69 @@ def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Co
     return Complete(kept, left_out, reasons)
 
 
+def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
+    """Where the latest episodes are truncated, those that had time to end must bear the lift out.
+
+    The value model continues a truncated episode from its state, and so misses a late cost of an
+    earlier action that the state does not show.
+    """
+    problem = evidence.problem
+    if problem.truncated.mean() <= _HARMLESS:
+        return
+    start = clock.row_time[problem.episodes.offsets[problem.scored]]
+    latest = _latest_start(start, problem.truncated.astype(np.float64))
+    if latest is None:
+        return
+    early = clock.episode_start <= latest
+    if (
+        min(len(np.unique(evidence.unit[each])) for each in (early, ~early))
+        < evidence.gate.min_units
+    ):
+        return
+
+    def interval(claim: Claim) -> tuple[float, float]:
+        observed = Estimate(claim.lift.value, claim.lift.influence)  # without the model's errors
+        ended, cut = (
+            within(observed, each, evidence.sample_weight, evidence.unit)
+            for each in (early, ~early)
+        )
+        error = np.hypot(intervals.standard_error(*ended), intervals.standard_error(*cut))
+        if abs(ended[0].value - cut[0].value) <= _BEYOND_CHANCE * error:
+            return evidence.bounds(claim.lift)
+        return intervals.bounds(*ended, comparisons=evidence.comparisons)
+
+    if found := stress(evidence, interval):
+        yield found.reason(
+            _RUNNING,
+            f"The episodes that began by {_moment(clock, latest)} had time to end, and show "
+            "another lift than the later ones, which a value model continues. It may miss a late "
+            "effect of earlier actions.",
+            "Evaluate only the episodes that began by then, or wait until the others have ended.",
+        )
+
+
 def _began_in_time(sample: _Sample, missing: Floats) -> tuple[Bools | None, str]:
     """The episodes up to the latest start that leaves hardly any of their returns `missing`."""
     if sample.clock is None:
         return None, ""
     start = sample.clock.episode_start
-    starts, cohort = np.unique(start[sample.chosen], return_inverse=True)
+    latest = _latest_start(start[sample.chosen], missing)
+    if latest is None:
+        return None, ""
+    return start <= latest, _moment(sample.clock, latest)
+
+
+def _latest_start(start: Floats, missing: Floats) -> float | None:
+    starts, cohort = np.unique(start, return_inverse=True)
     share = np.cumsum(np.bincount(cohort, missing)) / np.cumsum(np.bincount(cohort))
     allowed = starts[(share <= _TOLERATED) & np.isfinite(starts)]
-    if len(allowed) == 0:
-        return None, ""
-    cutoff = f"{sample.clock.column} {allowed[-1]:.0f}"
-    if sample.clock.is_time:
-        cutoff = f"{datetime.fromtimestamp(allowed[-1], UTC):%Y-%m-%d %H:%M} UTC"
-    return start <= allowed[-1], cutoff
+    return float(allowed[-1]) if len(allowed) else None
+
+
+def _moment(clock: Clock, time: float) -> str:
+    if clock.is_time:
+        return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{clock.column} {time:.0f}"
 
 
 def _not_due(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring | None:
@@ -212,7 +268,8 @@ def _shortfall_of_latest(sample: _Sample) -> Floats:
     if min(means[0], means[:5].mean()) - means[-1] <= _BEYOND_CHANCE * error:
         return np.zeros(len(lengths))
     shortfall = np.where(means[0] - means > 2 * error, 1 - means / means[0], 0.0)
-    # A running episode has, on average, half of its rows.
+    # A running episode has, on average, half of its rows. The first to be cut lack too few to show.
+    shortfall = np.maximum(shortfall, np.append(shortfall[1:], 0.0))
     running: Floats = np.minimum(2 * shortfall, 1)[tenth] * sample.terminal
     return running
 

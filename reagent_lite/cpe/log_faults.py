@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe.censoring import cut_by_the_export
 from reagent_lite.cpe.clock import Clock
 from reagent_lite.cpe.evidence import Evidence
 from reagent_lite.cpe.late_feedback import decision_ages, late_feedback
@@ -34,6 +35,8 @@ def check_logs(evidence: Evidence, facts: LogFacts | None, clock: Clock | None) 
     reasons = []
     if facts is None or facts.manifest.settings.get("logs.action_probability") is None:
         reasons += rounded_propensities(evidence)
+    if clock:
+        reasons += cut_by_the_export(evidence, clock)
     if facts:
         order = clock.row_time if clock else None
         reasons += late_feedback(evidence, facts.manifest, facts.ages, order)

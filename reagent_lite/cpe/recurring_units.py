@@ -1,5 +1,6 @@
 """Columns such as `user_id`, which show that episodes taken to be independent are not."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -50,18 +51,19 @@ def find_recurring_ids(dataset: Dataset, chosen: Bools) -> dict[str, Ints]:
     if features:
         columns.append("state_features")
     parts: dict[str, list[Hashes]] = {}
-    names: list[str] | None = None
+    paths = None
     for table in dataset.stream(chosen, columns):
         first_rows = table.take(episode_offsets(table)[:-1])
-        fields = _fields(first_rows, carried)
-        if names is None:
-            names = [name for name, values in fields.items() if _holds_ids(name, values)]
-        for column, name in features.items():
-            fields[column] = pc.struct_field(first_rows["state_features"], [name])
-        if not names and not features:
+        if paths is None:
+            paths = [path for name in carried for path in _paths_of_ids(name, first_rows[name])]
+        if not paths and not features:
             return {}
-        for name in dict.fromkeys([*names, *features]):
-            parts.setdefault(name, []).append(_hashes(fields[name]))
+        for column, *keys in paths:
+            values = _in_json(first_rows[column], keys) if keys else first_rows[column]
+            parts.setdefault(".".join([column, *keys]), []).append(_hashes(values))
+        for column, name in features.items():
+            values = pc.struct_field(first_rows["state_features"], [name])
+            parts.setdefault(column, []).append(_hashes(values))
 
     found, units = {}, dataset.unit[chosen]
     for name, hashes in parts.items():
@@ -114,13 +116,35 @@ def _is_id_name(name: str) -> bool:
     return bool(_PERSON_NAME.fullmatch(name) or is_other_id)
 
 
-def _fields(table: pa.Table, columns: list[str]) -> dict[str, pa.ChunkedArray]:
-    """The columns of single values, with the fields of structs under their dotted names."""
-    table = table.select(columns)
-    while any(pa.types.is_struct(field.type) for field in table.schema):
-        table = table.flatten()
-    named = zip(table.column_names, table.columns, strict=True)
-    return {name: values for name, values in named if not pa.types.is_nested(values.type)}
+def _paths_of_ids(column: str, values: pa.ChunkedArray) -> list[list[str]]:
+    """The column if it holds ids. A carried map is JSON, so otherwise its keys that name ids."""
+
+    def below(path: list[str], value: object) -> list[list[str]]:
+        if isinstance(value, dict):
+            return [found for key, each in value.items() for found in below([*path, key], each)]
+        return [path] if len(path) > 1 and _is_id_name(".".join(path)) else []
+
+    if pa.types.is_nested(values.type) or values.null_count == len(values):
+        return []
+    if _holds_ids(column, values):
+        return [[column]]
+    return below([column], _parsed(values.drop_null()[0].as_py())) if is_text(values.type) else []
+
+
+def _in_json(texts: pa.ChunkedArray, keys: list[str]) -> pa.ChunkedArray:
+    found = []
+    for value in map(_parsed, texts.to_pylist()):
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        found.append(None if value is None else str(value))
+    return pa.chunked_array([found], pa.string())
+
+
+def _parsed(text: str | None) -> object:
+    try:
+        return json.loads(text or "null")
+    except ValueError:
+        return None
 
 
 def _holds_ids(name: str, values: pa.ChunkedArray) -> bool:

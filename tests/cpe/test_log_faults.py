@@ -135,6 +135,15 @@ def test_running_episodes_that_cannot_be_left_out_hold_until_they_are_truncated(
     assert not mentions(mended, "running_episodes")
 
 
+def test_truncated_episodes_must_not_hide_a_cost_that_their_states_do_not_show(tmp_path):
+    logs = traps.running_episodes(0, trap=True, flags="false", days=24).logs
+    took, step = logs.pop("state_features.took_new"), logs.sequence_number
+    # The cost moves from the last step to the fifth, and shrinks. The true lift is -0.012.
+    logs["reward"] += took * (0.9 * (step == 7) - 0.65 * (step == 4)) + 3 * (step == 0)
+    report = Case(logs, -0.012, {}).evaluate(tmp_path)
+    assert codes(report) >= {"running_episodes"}
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_episodes_that_all_ended_are_all_scored(tmp_path, together):
     logs = traps.running_without_times(0, trap=False).logs.drop(columns="terminal")
@@ -173,6 +182,13 @@ def test_recurring_users_hold_until_they_are_the_units(tmp_path, column):
     assert report.lift.low > 0 and codes(report) == {"recurring_units"}
     mended = case.evaluate(tmp_path, advised(report, "recurring_units"))
     assert (codes(mended), mended.data.units) == ({"lift_uncertain"}, 60)
+
+
+def test_an_id_is_found_inside_a_carried_map(tmp_path):
+    logs = traps.recurring_users(3, trap=True).logs
+    logs["context"] = [{"user": {"id": name}} for name in logs.pop("user_id")]
+    report = Case(logs, 0).evaluate(tmp_path)
+    assert advised(report, "recurring_units") == {"columns.unit_id": "context.user.id"}
 
 
 def test_a_lift_that_holds_across_users_ships_and_items_are_no_users(tmp_path):
