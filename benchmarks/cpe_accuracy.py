@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from benchmarks.cpe_problems import FAMILIES, KINDS, Trial, finite, four_errors_better, with_column
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
+from reagent_lite.cpe.clock import Clock
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.report import Interval, Report
 from reagent_lite.data.convert import to_episodes
@@ -66,7 +67,9 @@ def as_arrays(logs: pa.Table) -> tuple[Episodes, Floats, Normalization]:
 def report_on_arrays(logs: pa.Table, settings: SettingsLike) -> Report:
     """The report on the column `target`, without the timeline."""
     episodes, target, normalization = as_arrays(logs)
-    everything = Logs(episodes, np.ones(len(episodes), dtype=bool), normalization)
+    order = np.arange(len(episodes), dtype=np.float64)  # as `evaluate` finds it in mdp_id
+    clock = Clock("mdp_id", False, order, order[episodes.episode_of_row], None)
+    everything = Logs(episodes, np.ones(len(episodes), dtype=bool), normalization, clock=clock)
     return next(assess(everything, [TargetPolicy(target)], None, load_settings(settings))).report
 
 

@@ -21,6 +21,7 @@ from reagent_lite.cpe.markov import check_and_refit
 from reagent_lite.cpe.metrics import per_decision, summarize_metric
 from reagent_lite.cpe.next_step import choose_next_step
 from reagent_lite.cpe.outcomes import Fitted
+from reagent_lite.cpe.over_time import lift_over_time
 from reagent_lite.cpe.problem import Distribution, Problem, build_problem
 from reagent_lite.cpe.report import (
     Comparison,
@@ -108,7 +109,7 @@ def assess(
             logs.episodes, logs.scored, distributions, logs.normalization, settings
         )
         behavior = behavior or diagnostics.check_behavior(
-            problem, find_propensities(problem, settings), logs.behavior_distribution, settings.seed
+            problem, find_propensities(problem, settings), logs.behavior_distribution, settings
         )
         evidence = _gather(problem, behavior, logs, baseline, settings, len(policies))
         earlier = logs.reasons + [reason for target in targets for reason in target.reasons]
@@ -173,6 +174,7 @@ def _gather(
             diagnostics.summarize_weights(fitted.weights) if fitted.weights else None,
             diagnostics.unsupported_share(problem, target, behavior.never_taken),
             checked.history,
+            settings.gate,
         )
         for role, fitted, target in zip(
             ("policy", "baseline"), targets, problem.targets, strict=False
@@ -180,7 +182,8 @@ def _gather(
     ]
     return Evidence(
         problem=problem,
-        gate=settings.gate,
+        settings=settings,
+        clock=logs.clock,
         comparisons=comparisons,
         behavior=behavior,
         supports=supports,
@@ -220,7 +223,6 @@ def _report(
     explanation = explain(problem, problem.targets[0], settings.seed)
     segments = _segments(evidence, explanation, settings)
     verdict, reasons = gate.judge(evidence, earlier)
-    units_per_day = logs.clock.units_per_day if logs.clock else None
     if verdict != "reject" and not any(r.blocks and r.code not in _ABOUT_THE_LIFT for r in reasons):
         reasons += harmed_segments(segments)
     return Report(
@@ -234,13 +236,14 @@ def _report(
         confidence=intervals.bonferroni(intervals.LEVEL, evidence.comparisons),
         **dict(evidence.outcome),
         reasons=reasons,
-        next_step=choose_next_step(evidence, verdict, reasons, arms, units_per_day),
+        next_step=choose_next_step(evidence, verdict, reasons, arms),
         caveats=gate.caveats(evidence),
         one_step=outcomes.one_step_outcome(evidence.supports[0].fitted, evidence.comparisons),
         metrics=evidence.metrics,
         min_lift=settings.gate.min_lift,
         diagnostics=_diagnostics(evidence, reasons),
         action_shift=diagnostics.action_shift(problem, problem.targets[0], settings.seed),
+        over_time=lift_over_time(evidence),
         segments=segments,
         explanation=explanation,
         data=DataSummary(
@@ -283,6 +286,8 @@ def _estimand(problem: Problem, settings: Settings) -> Estimand:
     )
     if problem.episodes.terminal.all() and problem.episodes.step.max() == 0:
         text = "The expected reward of one decision."
+    elif problem.gamma == 0 or problem.horizon == 1:
+        text = "The expected reward of an episode's first decision. No later decision is scored."
     truncated = int(problem.truncated.sum())
     if truncated:
         text += (

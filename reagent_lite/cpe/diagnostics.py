@@ -15,15 +15,12 @@ from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem, Target
 from reagent_lite.cpe.report import Histogram, Shift
 from reagent_lite.cpe.weights import ImportanceWeights
+from reagent_lite.settings import Settings
+from reagent_lite.settings.evaluation import Gate
 
 _MAX_LOG_WEIGHT = 100.0  # a larger weight is just as wrong, and its powers would overflow
 _MAX_FIT_ROWS = 100_000
 _MAX_SHIFTS = 20
-_EPISODES_AT_A_BOUND = 20
-_MAX_DRIFT = 0.5  # standard deviations over an episode's second half; a step count makes 1.7
-
-EDGE = 0.005
-"""The share of the logged rows that counts as a feature's extreme, at either end."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +53,15 @@ class BehaviorChecks:
 
 
 def check_behavior(
-    problem: Problem, propensities: Propensities, distribution: Floats | None, seed: int
+    problem: Problem, propensities: Propensities, distribution: Floats | None, settings: Settings
 ) -> BehaviorChecks:
     """`distribution` is its logged probability of each candidate, NaN where that is not given."""
     return BehaviorChecks(
         propensities=propensities,
-        explores=_explores(problem, propensities),
-        propensity_excess=_propensity_excess(problem, propensities, seed),
+        explores=_explores(problem, propensities, settings.gate.min_exploration),
+        propensity_excess=_propensity_excess(
+            problem, propensities, settings.seed, settings.gate.propensity_tolerance
+        ),
         never_taken=_never_taken(problem, propensities, distribution),
     )
 
@@ -116,7 +115,7 @@ def modeled_bootstrapped_share(sample: Sample) -> float:
     return after / (before + after) if after else 0.0
 
 
-def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None) -> Edge:
+def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None, gate: Gate) -> Edge:
     """The numeric feature in whose outermost logged values these marginal weights lie most.
 
     A policy that crowds there would mostly go further, into states that the logs never reach.
@@ -134,24 +133,26 @@ def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None) 
         known = values[np.isfinite(values)]
         if len(known) == 0:
             continue
-        low, high = np.quantile(known, [EDGE, 1 - EDGE])
+        low, high = np.quantile(known, [gate.edge_quantile, 1 - gate.edge_quantile])
         for extreme, outermost in ((known.min(), values < low), (known.max(), values > high)):
             share = float(weight @ outermost / (weight.sum() or 1.0))
             # Nothing lies beyond a value at which many episodes stop, such as a capacity or a flag.
-            is_bound = len(np.unique(layout.episode[values == extreme])) >= _EPISODES_AT_A_BOUND
+            is_bound = (
+                len(np.unique(layout.episode[values == extreme])) >= gate.min_episodes_at_bound
+            )
             if share > found.share and not is_bound:
                 found = Edge(name, share)
     return found
 
 
-def drifts_until_truncation(problem: Problem) -> bool:
+def drifts_until_truncation(problem: Problem, gate: Gate) -> bool:
     """Whether a feature, such as an age, is still on the move when the episodes are truncated."""
     layout, truncated = problem.trajectories, problem.truncated
     last = problem.rows[layout.last[truncated]]
     middle = last - layout.lengths[truncated] // 2
     features = problem.features[:, : problem.state_width]
     change = (features[last] - features[middle]).mean(axis=0)
-    return bool((np.abs(change) > _MAX_DRIFT * features.std(axis=0)).any())
+    return bool((np.abs(change) > gate.max_feature_drift * features.std(axis=0)).any())
 
 
 def action_shift(problem: Problem, target: Target, seed: int) -> list[Shift]:
@@ -221,21 +222,21 @@ def _left_no_probability(problem: Problem) -> Bools:
     return exhausted
 
 
-def _explores(problem: Problem, propensities: Propensities) -> bool:
+def _explores(problem: Problem, propensities: Propensities, least: float) -> bool:
     """False for a behavior policy that is all but deterministic where it has a choice."""
     if problem.episodes.choices is None and propensities.source == "none":
-        return not _continuous_action_is_predictable(problem)
+        return not _continuous_action_is_predictable(problem, least / 2)
     if propensities.source != "estimated" or propensities.values is None:
         return True
     free = problem.candidate_count[problem.rows] > 1
     weight = problem.trajectories.row_weight[free]
     return not free.any() or bool(
-        np.average(propensities.values[free] > 0.5, weights=weight) < 0.98
+        np.average(propensities.values[free] > 0.5, weights=weight) < 1 - least
     )
 
 
-def _continuous_action_is_predictable(problem: Problem) -> bool:
-    """Whether the state explains 99% of the action's variance on held-out rows."""
+def _continuous_action_is_predictable(problem: Problem, unexplained: float) -> bool:
+    """Whether the state explains all but this share of the action's variance on held-out rows."""
     rows = np.arange(0, problem.episodes.rows, 1 + problem.episodes.rows // _MAX_FIT_ROWS)
     if len(rows) < 100:
         return False
@@ -243,10 +244,12 @@ def _continuous_action_is_predictable(problem: Problem) -> bool:
     actions = problem.choices.candidates[problem.logged_action[rows]]
     trees = ExtraTreesRegressor(10, random_state=0).fit(states[::2], actions[::2].squeeze())
     errors = trees.predict(states[1::2]) - actions[1::2].squeeze()
-    return bool(np.mean(errors**2) <= 0.01 * actions.var(axis=0).mean() + 1e-9)
+    return bool(np.mean(errors**2) <= unexplained * actions.var(axis=0).mean() + 1e-9)
 
 
-def _propensity_excess(problem: Problem, propensities: Propensities, seed: int) -> float | None:
+def _propensity_excess(
+    problem: Problem, propensities: Propensities, seed: int, tolerance: float
+) -> float | None:
     """By how much the logged propensities understate the actions' frequencies, if beyond chance.
 
     For any distribution q, the mean of q(action) / propensity is at most 1. With q fitted to the
@@ -276,7 +279,7 @@ def _propensity_excess(problem: Problem, propensities: Propensities, seed: int) 
         of_logged = frequency[leaves, labels[problem.logged_action[fold.rows]]]
         fitted[fold.row_index] = of_logged / np.add.reduceat(of_candidates, offsets[:-1])
     ratio = row_mean(problem.trajectories, fitted / propensities.values.clip(1e-30))
-    if ratio.value > 1 and intervals.excludes(ratio, problem.unit, 1.0, margin=0.005):
+    if ratio.value > 1 and intervals.excludes(ratio, problem.unit, 1.0, margin=tolerance):
         return ratio.value - 1
     return None
 

@@ -8,13 +8,23 @@ import numpy as np
 
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe import intervals
+from reagent_lite.cpe.clock import Clock
 from reagent_lite.cpe.diagnostics import BehaviorChecks, Edge, WeightSummary, most_visited_edge
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.marginal import MarginalWeights
 from reagent_lite.cpe.outcomes import Estimates, Fitted
 from reagent_lite.cpe.problem import Problem
-from reagent_lite.cpe.report import EvidenceKind, MarkovCheck, Metric, Outcome, Reason, Verdict
+from reagent_lite.cpe.report import (
+    EvidenceKind,
+    Interval,
+    MarkovCheck,
+    Metric,
+    Outcome,
+    Reason,
+    Verdict,
+)
+from reagent_lite.settings import Settings
 from reagent_lite.settings.evaluation import Gate
 
 SHORTER_HORIZON = "answers a different question: it ignores all later rewards"
@@ -31,6 +41,7 @@ class Support:
     unsupported: float
     history: Floats | None
     """The history features that its value model saw, if any."""
+    gate: Gate
 
     @cached_property
     def marginal(self) -> MarginalWeights | None:
@@ -41,7 +52,9 @@ class Support:
         if self.marginal is None:
             return None
         # Without the action's ratio, which says nothing of the states and only adds noise.
-        return most_visited_edge(self.fitted.problem, self.marginal.state_ratio, self.history)
+        return most_visited_edge(
+            self.fitted.problem, self.marginal.state_ratio, self.history, self.gate
+        )
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,8 @@ class Claim:
 @dataclass(frozen=True)
 class Evidence:
     problem: Problem
-    gate: Gate
+    settings: Settings
+    clock: Clock | None
     comparisons: int
     behavior: BehaviorChecks
     supports: list[Support]
@@ -93,6 +107,10 @@ class Evidence:
     converged: bool
     mixed_versions: int
     """How many behavior policies the baseline mixes; 0 if the user named the baseline."""
+
+    @property
+    def gate(self) -> Gate:
+        return self.settings.gate
 
     @property
     def kind(self) -> EvidenceKind | None:
@@ -167,6 +185,19 @@ class Evidence:
         if self.behavior.propensities.source == "logged":
             return "Check action_probability, and log with more exploration."
         return "The propensities were estimated: log the true ones, or gather more episodes."
+
+    def is_overturned(self, claim: Claim, lift: Interval, change: Estimate, unit: Ints) -> bool:
+        """Whether another view of the logs, in which the lift is `lift`, contradicts the claim.
+
+        That view has less data, so it need not confirm the claim, unless it differs by a `change`
+        that chance cannot explain. Less of a change is enough if it reverses a verdict.
+        """
+        if claim.side * change.value >= 0 or claim.holds_for(lift.low, lift.high):
+            return False
+        is_reversed = bool(self.shown_claims) and claim.margin(lift.value) < 0
+        level = intervals.LEVEL if is_reversed else intervals.DIAGNOSTIC_LEVEL
+        low, high = intervals.bounds(change, unit, level)
+        return not low <= 0 <= high
 
     def gather_more(self, factor: float) -> str:
         """Advice to gather enough episodes to have `factor` times as many."""

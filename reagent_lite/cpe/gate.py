@@ -9,12 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtri
 
-from reagent_lite.cpe import intervals, metrics, overlap
+from reagent_lite.cpe import discounting, intervals, metrics, over_time, overlap, tails
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.evidence import Evidence, blocking
 from reagent_lite.cpe.report import Interval, Reason, Verdict
 
-_MODEL_MATTERS = 0.05  # the bootstrapped share of the value from which the model must converge
 _OPT_INS = {
     "estimated_propensities": "gate.allow_estimated_propensities",
     "model_only": "gate.allow_model_only",
@@ -183,7 +182,7 @@ def _value_model(evidence: Evidence) -> Iterator[Reason]:
             "grows without limit. Bound the return with a lower cpe.gamma or cpe.horizon, which "
             "changes what is estimated.",
             unless=evidence.kind == "importance_weights"
-            and evidence.bootstrapped_share < _MODEL_MATTERS,
+            and evidence.bootstrapped_share < gate.max_unconverged_share,
         )
 
 
@@ -212,7 +211,7 @@ def _agreement(evidence: Evidence) -> Iterator[Reason]:
     # If the model is as wrong after truncation as before, this gap moves WDR by half its error.
     tolerable = intervals.standard_error(wdr, unit) / 2 / max(evidence.bootstrapped_share, 1e-12)
     for name, margin, advice in (
-        ("wips", 0.01 * abs(wdr.value), evidence.propensity_advice),
+        ("wips", evidence.gate.agreement_tolerance * abs(wdr.value), evidence.propensity_advice),
         ("dm", tolerable, "That model also continues the truncated episodes. Log longer ones."),
     ):
         if intervals.excludes(found[name] - wdr, unit, 0.0, margin):
@@ -234,4 +233,8 @@ _CHECKS = (
     _value_model,
     _impossible_estimates,
     _agreement,
+    tails.outliers,
+    tails.heavy_tails,
+    over_time.recent_lift,
+    discounting.uncounted_decisions,
 )

@@ -73,6 +73,12 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return gap
 
 
+def without(estimate: Estimate, dropped: Bools) -> Estimate:
+    """To first order, the estimate if these episodes had not been logged."""
+    value = estimate.value - float(estimate.influence[dropped].sum())
+    return replace(estimate, value=value, influence=np.where(dropped, 0.0, estimate.influence))
+
+
 def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
     """The ratio of two estimates from the same episodes, by the delta method."""
     scale, value = denominator.value, numerator.value / denominator.value

@@ -9,6 +9,7 @@ from reagent_lite.cpe import intervals
 from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, RAMP, Arms
 from reagent_lite.cpe.evidence import Evidence, rounded_up
 from reagent_lite.cpe.report import Canary, NextStep, Reason, StepCode, Verdict
+from reagent_lite.settings.history import MAX_STEPS
 
 
 class _Rule(NamedTuple):
@@ -64,17 +65,13 @@ _SEQUENTIAL_COST = 2.5  # the units that a confidence sequence needs, over those
 
 
 def choose_next_step(
-    evidence: Evidence,
-    verdict: Verdict,
-    reasons: list[Reason],
-    arms: Arms,
-    units_per_day: float | None,
+    evidence: Evidence, verdict: Verdict, reasons: list[Reason], arms: Arms
 ) -> NextStep:
-    """`arms` are the policy and the baseline, and `units_per_day` is the traffic of the logs."""
+    """`arms` are the bundles of the policy and the baseline, for a live test."""
     if verdict == "reject":
         return NextStep(code="discard", text="Keep the baseline: this policy is worse.")
     if verdict == "ship":
-        canary = _smallest_timely_canary(evidence, units_per_day)
+        canary = _smallest_timely_canary(evidence)
         text = (
             f"Roll the policy out, beginning with {canary.share:.0%} of the units. Live traffic "
             f"should confirm the lift within {_length(canary)}."
@@ -90,7 +87,7 @@ def choose_next_step(
     steps = {code: _step(code, is_promising) for code in codes}
     step = min(steps.values(), key=_PRIORITY.index, default="gather_more")
     if step == "canary":
-        canary = _smallest_timely_canary(evidence, units_per_day)
+        canary = _smallest_timely_canary(evidence)
         text = (
             "The lift is promising, but the logs cannot confirm it. Test the policy live on "
             f"{canary.share:.0%} of the units. If the lift is as estimated, that takes up to "
@@ -98,7 +95,9 @@ def choose_next_step(
         )
         return with_deployment(NextStep(code="canary", text=text, canary=canary), arms)
     if step == "add_history":
-        return _add_history(evidence)
+        if evidence.problem.episodes.schema.history_steps < MAX_STEPS:
+            return _add_history(evidence)
+        step = steps["hidden_state"] = "fix_logs"  # only a feature can reach further back
     first = next((each for each in reasons if each.blocks and steps[each.code] == step), None)
     return NextStep(code=step, text=_advice(step, first), reason=first.code if first else None)
 
@@ -165,9 +164,10 @@ def _advice(step: StepCode, reason: Reason | None) -> str:
 
 
 def _history_steps(evidence: Evidence) -> int:
-    """As far back as the Markov check found that earlier steps matter."""
+    """As far back as the Markov check found that earlier steps matter, beyond those in use."""
     assert evidence.markov is not None
-    return evidence.markov.history_steps or evidence.markov.memory_lags
+    more = evidence.markov.history_steps or evidence.markov.memory_lags
+    return min(evidence.problem.episodes.schema.history_steps + more, MAX_STEPS)
 
 
 def _add_history(evidence: Evidence) -> NextStep:
@@ -187,14 +187,14 @@ def _history_remark(evidence: Evidence) -> str:
     return f" Earlier steps matter here, so a policy with history.steps={steps} may do better."
 
 
-def _smallest_timely_canary(evidence: Evidence, units_per_day: float | None) -> Canary:
+def _smallest_timely_canary(evidence: Evidence) -> Canary:
     """The smallest share whose test needs no more units than were scored, or else the largest."""
     units = int(evidence.unit.max()) + 1
-    canaries = [_canary(evidence, share, units_per_day) for share in _CANARY_SHARES]
+    canaries = [_canary(evidence, share) for share in _CANARY_SHARES]
     return next((each for each in canaries if each.units and each.units <= units), canaries[-1])
 
 
-def _canary(evidence: Evidence, share: float, units_per_day: float | None) -> Canary:
+def _canary(evidence: Evidence, share: float) -> Canary:
     """The length of a live test that confirms the estimated lift, and each limit, with 80% power.
 
     The units of both arms are taken to vary as the logged ones do.
@@ -207,6 +207,7 @@ def _canary(evidence: Evidence, share: float, units_per_day: float | None) -> Ca
             scores = np.bincount(evidence.unit, claim.estimates.logged.influence)
             variance = logged_units * float(scores @ scores) / (share * (1 - share))
             units = max(units, _SEQUENTIAL_COST * variance * float(quantiles / margin) ** 2)
+    units_per_day = evidence.clock.units_per_day if evidence.clock else None
     days = rounded_up(units / units_per_day) if units_per_day else None
     return Canary(share=share, units=rounded_up(units), days=days)
 

@@ -4,7 +4,6 @@ Where a diagnostic can be tied to the conclusion, it blocks only if the conclusi
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,13 +11,10 @@ from reagent_lite.arrays import Bools, Floats
 from reagent_lite.cpe import diagnostics, intervals
 from reagent_lite.cpe.diagnostics import BehaviorChecks, WeightSummary
 from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, Support, blocking
-from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import EvidenceKind, Reason
 from reagent_lite.settings.evaluation import Gate
-
-_MIN_LOGGED_STEPS = 8  # the Markov check sees no memory that is longer than the logged episodes
 
 
 def best_evidence(targets: list[Fitted], behavior: BehaviorChecks, gate: Gate) -> EvidenceKind:
@@ -30,7 +26,9 @@ def best_evidence(targets: list[Fitted], behavior: BehaviorChecks, gate: Gate) -
         enough = all(target.effective_sample_size >= least for target in targets)
         return "importance_weights" if enough else "model"
     # Marginal weights are the cure for weights that collapse, not for too few episodes.
-    if _logged_sample_size(problem) < least or not any(map(_is_collapsed, targets)):
+    if _logged_sample_size(problem) < least or not any(
+        _is_collapsed(each, gate) for each in targets
+    ):
         return "model"
     marginal = [target.sample().marginal for target in targets]
     if all(each and each.effective_sample_size >= least for each in marginal):
@@ -44,14 +42,15 @@ def _logged_sample_size(problem: Problem) -> float:
     return float(weight.sum() ** 2 / (weight @ weight))
 
 
-def _is_collapsed(target: Fitted) -> bool:
-    return 2 * target.effective_sample_size < _logged_sample_size(target.problem)
+def _is_collapsed(target: Fitted, gate: Gate) -> bool:
+    least = gate.min_effective_share * _logged_sample_size(target.problem)
+    return target.effective_sample_size < least
 
 
 def _weights_suffice(target: Fitted, behavior: BehaviorChecks, gate: Gate) -> bool:
     if target.weights is None or target.effective_sample_size < gate.min_effective_sample_size:
         return False
-    if not _is_collapsed(target):
+    if not _is_collapsed(target, gate):
         return True
     # Uneven weights can look sufficient just because the logs lack the episodes that would have the
     # largest. Then their mean falls short of 1.
@@ -64,12 +63,14 @@ def _mean_weight_is_off(
 ) -> bool:
     """With true propensities, a shortfall is the share of episodes that the logs cannot show."""
     short = weights.mean.value < 1 and behavior.propensities.source == "logged"
-    margin = gate.max_unsupported if short else 0.1
+    margin = gate.max_unsupported if short else gate.mean_weight_tolerance
     return intervals.excludes(weights.mean, target.problem.unit, 1.0, margin)
 
 
 def _step_ratio_is_off(evidence: Evidence, weights: WeightSummary) -> bool:
-    margin = 0.01 if evidence.behavior.propensities.source == "logged" else 0.03
+    margin = evidence.gate.mean_ratio_tolerance
+    if evidence.behavior.propensities.source != "logged":
+        margin *= 3
     return intervals.excludes(weights.mean_ratio, evidence.problem.unit, 1.0, margin)
 
 
@@ -145,9 +146,9 @@ def _marginal_weights(evidence: Evidence) -> Iterator[Reason]:
             yield blocking(
                 "rarely_logged_states",
                 f"The {role} would spend {edge.share:.0%} of its steps in states that, by {what}, "
-                f"are among the most extreme {diagnostics.EDGE:.1%} of the logs. It probably goes "
-                "on into states that they never reach, where its outcome is a guess. Log with a "
-                "behavior policy closer to it, for example in a small live test.",
+                f"are among the most extreme {gate.edge_quantile:.1%} of the logs. It probably "
+                "goes on into states that they never reach, where its outcome is a guess. Log with "
+                "a behavior policy closer to it, for example in a small live test.",
             )
         elif (size := support.marginal.effective_sample_size) < gate.min_effective_sample_size:
             yield blocking(  # only after a refit with history, or else the evidence is the model
@@ -246,14 +247,10 @@ def _episode_shares(evidence: Evidence, support: Support) -> Floats:
 
 def _holds_without(evidence: Evidence, dropped: Bools) -> bool:
     """Whether the lift decides the same without these episodes, and kept limits stay kept."""
-
-    def bounds_without(lift: Estimate) -> tuple[float, float]:
-        value = lift.value - float(lift.influence[dropped].sum())
-        influence = np.where(dropped, 0.0, lift.influence)
-        return evidence.bounds(replace(lift, value=value, influence=influence))
-
-    claims = evidence.shown_claims
-    return bool(claims) and all(claim.holds_for(*bounds_without(claim.lift)) for claim in claims)
+    return bool(evidence.shown_claims) and all(
+        claim.holds_for(*evidence.bounds(intervals.without(claim.lift, dropped)))
+        for claim in evidence.shown_claims
+    )
 
 
 def _truncation(evidence: Evidence) -> Iterator[Reason]:
@@ -282,12 +279,13 @@ def _doubt_about_continuation(evidence: Evidence) -> str | None:
     """
     problem, check, gate = evidence.problem, evidence.markov, evidence.gate
     length = np.median(problem.trajectories.lengths[problem.truncated])
-    if check is None or evidence.kind == "model" or length < _MIN_LOGGED_STEPS:
+    # The Markov check sees no memory that is longer than the logged episodes.
+    if check is None or evidence.kind == "model" or length < gate.min_logged_steps:
         return "no log checks it"
     if not (check.passed or gate.assume_markov):
         return "the features are not a Markov state"
     model = evidence.supports[0].fitted.model
-    if (model and model.uses_step) or diagnostics.drifts_until_truncation(problem):
+    if (model and model.uses_step) or diagnostics.drifts_until_truncation(problem, gate):
         return "episodes are still changing with their age when the logs end"
     if any(each.edge and each.edge.share > gate.max_edge_share for each in evidence.supports):
         return "it lies in states that the logs barely reach"

@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from reagent_lite.cpe.report import Comparison, Histogram, Interval, Report, TrainingSummary
+from reagent_lite.cpe.report import (
+    Comparison,
+    Histogram,
+    Interval,
+    OverTime,
+    Report,
+    TrainingSummary,
+)
 from reagent_lite.pages.plotting import ACCENT, COLORS, INK, MUTED, inline, new_plot
 
 _MAX_LABEL = 24
@@ -90,6 +97,20 @@ def _forest_plot(rows: list[_Row], reference: Interval, quantity: str) -> Axes:
     axes.set(xlim=(low, high), ylim=(len(rows) - 0.4, -0.6), xlabel=quantity)
     axes.locator_params(axis="x", nbins=5)
     return axes
+
+
+def over_time(series: OverTime, overall: Interval) -> str:
+    """Each period's lift against zero, and against the lift over all the logs."""
+    axes = new_plot(2.6)
+    axes.axhspan(overall.low, overall.high, color=ACCENT, alpha=0.1, linewidth=0)
+    axes.axhline(0, color=INK, linewidth=0.8, linestyle="--")
+    for x, period in enumerate(series.periods):
+        axes.plot([x, x], [period.lift.low, period.lift.high], color=ACCENT, linewidth=2.2)
+    axes.plot([each.lift.value for each in series.periods], "o-", color=ACCENT, linewidth=0.8)
+    starts = [series.label(each.start) for each in series.periods]
+    axes.set_xticks(range(len(starts)), starts, rotation=25, ha="right", fontsize=8)
+    axes.set(xlabel="start of the period", ylabel="lift")
+    return inline(axes)
 
 
 def weights(histogram: Histogram) -> str:

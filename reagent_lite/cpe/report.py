@@ -2,6 +2,7 @@
 
 import json
 import logging
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -177,6 +178,41 @@ class Metric(Outcome):
     per_decision: PerDecision | None = None
 
 
+class Period(_Part):
+    start: datetime | float
+    end: datetime | float
+    """The first and the last time in it; numbers of the column's own if the logs have no times."""
+    share: float
+    """Of the episodes, or of the discounted decisions."""
+    units: int
+    lift: Interval
+    """Its interval is 95%, also in a comparison."""
+
+
+class OverTime(_Part):
+    """The reward's lift by period."""
+
+    by: Literal["episode_start", "decision"]
+    column: str
+    """The column of the transitions that gives the time, or the order."""
+    periods: list[Period]
+    recent: Period | None
+    """The latest `gate.recent_share` of the logs."""
+
+    @property
+    def is_time(self) -> bool:
+        return isinstance(self.periods[0].start, datetime)
+
+    def label(self, moment: datetime | float) -> str:
+        """A time, with its hour only if some period begins and ends on one day."""
+        if not isinstance(moment, datetime):
+            return f"{moment:,.0f}"
+        is_short = any(str(each.start)[:10] == str(each.end)[:10] for each in self.periods)
+        return (
+            f"{moment:%Y-%m-%d %H:%M}" if is_short and self.column != "ds" else f"{moment:%Y-%m-%d}"
+        )
+
+
 class Shift(_Part):
     """A discrete action's share of the decisions, or the mean of one feature of the action."""
 
@@ -299,6 +335,8 @@ class Report(Outcome, _Heading):
     explanation: Explanation | None = None
     data: DataSummary
     training: TrainingSummary | None = None
+    over_time: list[OverTime] = []
+    """By when episodes began, and by decision if they last. Empty if the logs have no order."""
     next_step: NextStep | None = None
     """None only in a report from before this key."""
 

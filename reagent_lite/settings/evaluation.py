@@ -54,11 +54,43 @@ class Gate(Section):
     max_past_cuts: float = Field(0.25, ge=0, le=1)
     """If more of the value follows truncated episodes, the logged steps must bear it out."""
     max_edge_share: float = Field(0.1, ge=0, le=1)
-    """The share of a policy's steps that may lie in the outermost 0.5% of a logged feature."""
+    """The share of a policy's steps that may lie at an extreme of a logged feature."""
     markov_level: float = Field(0.05, ge=0, le=1)
     """The Markov check fails if its p-value is below this."""
     memory_tolerance: float = Field(0.05, ge=0, le=1)
     """The effect of hidden state, as a share of the lift, that the Markov check lets pass."""
+    recent_share: float = Field(1 / 3, ge=0, le=0.5)
+    """The latest share of the logs, whose lift must not contradict the verdict (0: no check)."""
+    min_counted_share: float = Field(0.5, ge=0, le=1)
+    """If gamma and the horizon count less of the average decision, the rest must not contradict."""
+    outlier_ratio: float = Field(500, gt=1)
+    """A few rewards, or values of a metric, this many times the size of all others are outliers."""
+    max_tail_index: float = Field(0.5, ge=0)
+    """Returns are heavy-tailed above this extreme value index. From 0.5 they have no variance."""
+    tail_reach: float = Field(100, ge=1)
+    """A verdict must survive a heavy tail out to a value that comes once in this many such logs."""
+    mean_ratio_tolerance: float = Field(0.01, ge=0)
+    """How far one step's mean importance ratio may be from 1; three times that if estimated."""
+    mean_weight_tolerance: float = Field(0.1, ge=0)
+    """How far an episode's mean weight may be above 1; with estimated propensities, below too."""
+    propensity_tolerance: float = Field(0.005, ge=0)
+    """By how much the logged propensities may understate how often the actions were taken."""
+    agreement_tolerance: float = Field(0.01, ge=0)
+    """The share of the value by which WIPS and WDR may differ, beyond chance."""
+    min_exploration: float = Field(0.02, ge=0, le=1)
+    """Without propensities, the least share of the actions that the features must not predict."""
+    min_effective_share: float = Field(0.5, ge=0, le=1)
+    """Weights have collapsed if their effective sample size is below this share of the episodes."""
+    max_unconverged_share: float = Field(0.05, ge=0, le=1)
+    """The share of the value that may come from a value model that did not converge."""
+    min_logged_steps: PositiveInt = 8
+    """The median length that truncated episodes need for their steps to stand for later ones."""
+    max_feature_drift: float = Field(0.5, ge=0)
+    """And the standard deviations by which a feature may move in their second half."""
+    edge_quantile: float = Field(0.005, gt=0, lt=0.5)
+    """The share of the logged rows, at either end, that counts as a feature's extreme."""
+    min_episodes_at_bound: PositiveInt = 20
+    """If this many episodes stop at a feature's extreme, it is a bound with nothing beyond it."""
     assume_markov: bool = False
     """Let the narrower `mdr` decide: you vouch that the features are a Markov state."""
     allow_estimated_propensities: bool = False

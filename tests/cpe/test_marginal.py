@@ -283,7 +283,7 @@ def always_pushes(mdp, episodes=1500, *, behavior=0.5):
 class TestHiddenState:
     def test_the_plain_estimator_would_ship_a_worse_policy(self):
         logs, _, lift = always_pushes(hidden_stock(4, cost=1.0))
-        vouched = report_on(logs, {"gate.assume_markov": True})
+        vouched = report_on(logs, {"gate.assume_markov": True, "gate.min_counted_share": 0})
         assert lift < 0 and vouched.verdict == "ship" and "hidden_state" in all_codes(vouched)
         report = report_on(logs, {"cpe.max_history_steps": 0})
         assert (report.verdict, codes(report)) == ("hold", {"hidden_state"})
