@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import Field, ValidationError, field_validator, model_validator
@@ -180,7 +180,7 @@ def _write_share_only(old: Path, new: Path, deployment: Deployment) -> bool:
     """Copy the old file with the new share. False if that does not give the deployment."""
     try:
         text = old.read_bytes().decode()
-        node = yaml.compose(text, yaml.SafeLoader)
+        node: Any = yaml.compose(text, yaml.SafeLoader)
         for key in ("arms", "candidate", "share"):
             entries = node.value if isinstance(node, yaml.MappingNode) else []
             node = {str(name.value): value for name, value in entries}[key]
