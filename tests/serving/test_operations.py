@@ -54,10 +54,10 @@ def test_bundles_swap_under_load_on_every_worker_and_bad_ones_are_refused(tmp_pa
     old, new = discrete_bundle(tmp_path / "old"), discrete_bundle(tmp_path / "new", epsilon=0.6)
     corrupt, newer = (discrete_bundle(tmp_path / name, epsilon=0.9) for name in ("torn", "newer"))
     (corrupt / "policy.onnx").write_bytes((corrupt / "policy.onnx").read_bytes()[:-1])
-    (newer / "manifest.json").write_text('{"format_version": 2}')
+    (newer / "manifest.json").write_text('{"format_version": 99}')
     bad = {
         corrupt: "fails its checksum",
-        newer: "has format version 2",
+        newer: "has format version 99",
         discrete_bundle(tmp_path / "nan", bias=[np.nan] * 3): "not finite",
         parametric_bundle(tmp_path / "other"): "logs discrete actions",
         tmp_path / "absent": "is not a bundle",
