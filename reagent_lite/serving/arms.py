@@ -53,6 +53,15 @@ class ModelArm:
 
     def encode(self, request: ActRequest) -> EncodedRequest:
         """Raises `RequestError`."""
+        encoded = self._encode_step(request)
+        if self.model.history is not None:
+            encoded.history = history = self.model.history.encode(request.history)
+            encoded.state += history.values
+            encoded.anomalies += history.anomalies
+        return encoded
+
+    def _encode_step(self, request: ActRequest) -> EncodedRequest:
+        """All of the request but its history."""
         has_default = request.default_action is not None
         may_hold_other_names = self._has_other_names or (
             self._takes_any_name and request.possible_actions is not None

@@ -67,6 +67,18 @@ class DefaultAction:
 
 
 @dataclass(slots=True)
+class EncodedHistory:
+    """A request's earlier steps, cut to the number that one model sees."""
+
+    steps: int
+    """That number. There are fewer early in an episode."""
+    values: list[float]
+    logged: list[Features]
+    anomalies: list[Anomaly]
+    unknown_features: int = 0
+
+
+@dataclass(slots=True)
 class EncodedRequest:
     """A request that passed its checks, as the model takes it and as the log keeps it."""
 
@@ -81,13 +93,15 @@ class EncodedRequest:
     fallback: Fallback | None = None
     all_actions: list[str] | None = None
     """The possible discrete actions, if they may include some that only another arm knows."""
+    history: EncodedHistory | None = None
+    """What the log keeps of the earlier steps. The model's own are at the end of `state`."""
 
     def extra_features(self) -> int:
         """How many more features it holds than the model takes."""
         count = len(self.logged_state) - len(self.state)
         if self.candidates and type(self.candidates[0]) is list:
             count += sum(map(len, self.logged_candidates)) - sum(map(len, self.candidates))
-        return max(count, 0)
+        return max(count, 0) + (self.history.unknown_features if self.history else 0)
 
 
 class RequestEncoder:

@@ -17,6 +17,7 @@ from reagent_lite.data.choices import Choices
 from reagent_lite.data.values import is_list
 from reagent_lite.errors import InputError
 from reagent_lite.serving.encoding import FeatureMapEncoder, to_action_list
+from reagent_lite.serving.history import HistoryEncoder
 from reagent_lite.serving.models import CANDIDATES_PER_INFERENCE, Model
 from reagent_lite.serving.schemas import MAX_NUMBER, RequestError
 
@@ -37,6 +38,8 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
             "probabilities. Use act_batch to draw actions."
         )
     states = _encode_states(model.encoder.states, frame)
+    if model.history is not None and len(frame):
+        states = np.hstack([states, _encode_histories(model.history, frame)])
     if possible_actions is None and "possible_actions" in frame.columns:
         possible_actions = frame["possible_actions"]
     lists, list_of_row = _encode_candidates(model, frame, possible_actions)
@@ -81,6 +84,22 @@ def _encode_states(encoder: FeatureMapEncoder, frame: Any) -> Floats:
             ", ".join(map(repr, absent[:5])),
         )
     return states
+
+
+def _encode_histories(encoder: HistoryEncoder, frame: Any) -> Floats:
+    """[rows, the values of all slots]"""
+    if "history" not in frame.columns:
+        raise InputError(
+            f"This policy sees the last {encoder.steps} steps, so the frame needs a column "
+            "`history`: each row's earlier steps as a request lists them, or [] on a first step."
+        )
+    rows = []
+    for index, history in frame["history"].items():
+        try:
+            rows.append(np.array(encoder.encode(history).values, np.float64))
+        except RequestError as error:
+            raise _in_row(index, error) from None
+    return np.stack(rows)
 
 
 def _flat_columns(encoder: FeatureMapEncoder, frame: Any) -> Iterator[tuple[str, Any]]:

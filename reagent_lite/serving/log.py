@@ -60,6 +60,8 @@ class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
     default_action: str | Features | None = None
     default_action_probability: float | None = None
     shadow: dict[str, Decision] | None = None
+    history: list[Features] | None = None
+    history_steps: int | None = None
 
 
 class FeedbackRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -192,6 +194,12 @@ class DecisionLog:
             row.default_action = default.action
             row.default_action_probability = default.probability
             row.fallback = encoded.fallback
+        if (history := encoded.history) is not None:
+            row.history, row.history_steps = history.logged, history.steps
+            if history.unknown_features:
+                for step in history.logged:
+                    features = step["state_features"]
+                    step["state_features"] = self._loggable("state_features", features, encoded)
         return row
 
     def _loggable(self, column: Column, features: Features, encoded: EncodedRequest) -> Features:

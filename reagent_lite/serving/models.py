@@ -17,6 +17,7 @@ from reagent_lite.data.actions import Discrete
 from reagent_lite.data.choices import Choices
 from reagent_lite.errors import ModelError
 from reagent_lite.serving.encoding import EncodedRequest, RequestEncoder
+from reagent_lite.serving.history import HistoryEncoder
 
 Decision = dict[str, Any]
 """With the fields of `schemas.Decision`."""
@@ -33,6 +34,8 @@ class Model:
         self.manifest = bundle.manifest
         self.version = bundle.manifest.model_version
         self.encoder = RequestEncoder.for_model(bundle.manifest.inputs)
+        inputs = bundle.manifest.inputs
+        self.history = HistoryEncoder(inputs) if inputs.history else None
         self._rng = np.random.default_rng(seed)
         self._uniform = random.Random(int(self._rng.integers(2**63))).random
         space = bundle.action_space

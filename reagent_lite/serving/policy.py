@@ -1,6 +1,6 @@
 """Decisions in the caller's own process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from reagent_lite.bundle.manifest import BundleManifest
@@ -59,6 +59,7 @@ class Policy:
         state_features: Mapping[str, Any] | Iterable[float] | None = None,
         possible_actions: Iterable[Any] | None = None,
         *,
+        history: Sequence[Mapping[str, Any]] | None = None,
         default_action: Any = None,
         default_action_probability: float | None = None,
     ) -> dict[str, Any]:
@@ -69,6 +70,9 @@ class Policy:
                 None, NaN, `pd.NA` and `pd.NaT` are missing. Leave it out if the model has none.
             possible_actions: The names that may be chosen, by default all. For a parametric
                 policy, the features of each candidate.
+            history: The episode's earlier steps, oldest first, each with `state_features`,
+                `action` and `reward` (None if not known yet); `[]` on its first step. Required if
+                the policy was trained with `history.steps`, and otherwise ignored.
             default_action: What your own system would do. It is the answer if the model fails, or
                 if more than half of its features are missing.
             default_action_probability: The chance that your system would do that, by default 1.
@@ -82,7 +86,9 @@ class Policy:
         """
         if possible_actions is not None:
             possible_actions = to_action_list(possible_actions)
-        request = ActRequest(state_features, possible_actions, default_action=default_action)
+        request = ActRequest(
+            state_features, possible_actions, default_action=default_action, history=history
+        )
         if default_action_probability is not None:
             stated = to_request({"default_action_probability": float(default_action_probability)})
             request.default_action_probability = stated.default_action_probability
@@ -119,7 +125,8 @@ class Policy:
         Args:
             frame: One row a state, and one column a raw feature. A column may hold maps or
                 vectors, and so may a column `state_features`. Other columns are ignored. A feature
-                that has no column is missing, with a warning in the log.
+                that has no column is missing, with a warning in the log. A policy that sees earlier
+                steps also needs a column `history`, with each row's list as `act` takes it.
             possible_actions: One list for all rows, as for `act`. Or, with the frame's index, a
                 Series of such lists, or a DataFrame of booleans with one column an action. By
                 default, the frame's column of that name.

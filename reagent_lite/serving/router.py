@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reagent_lite.data.actions import ActionSpace, Continuous, Discrete, Parametric
-from reagent_lite.data.schema import Feature, Schema
+from reagent_lite.data.schema import Feature, History, Schema
 from reagent_lite.errors import InputError
 from reagent_lite.serving.arms import CallerArm, ModelArm, Shadow
 from reagent_lite.serving.caller import CallerPolicy, SharedActions
@@ -48,6 +48,8 @@ class Router:
         shares = {"control": 1 - share, "candidate": share}
         self._needs_default = any(arm.model is None and shares[arm.name] for arm in arms)
         self._spare_ids: list[str] = []
+        in_service = [arm.model for arm in arms if arm.model and shares.get(arm.name, 1)]
+        self.histories = [model.history for model in in_service if model.history]
 
     @classmethod
     def of_bundle(cls, model: Model) -> "Router":
@@ -140,14 +142,29 @@ class Router:
             unit = decision_id = self._spare_ids.pop()
         return self.arms[assign_arm(self.deployment.experiment, unit, self.share)], decision_id
 
+    def share_history(self, arm: Arm, encoded: EncodedRequest) -> None:
+        """Check the request's history for the other arms too, and keep the longest for the log.
+
+        So all arms refuse the same requests, and every row can evaluate any arm. Raises
+        `RequestError`.
+        """
+        for encoder in self.histories:
+            if arm.model is None or encoder is not arm.model.history:
+                history = encoder.encode(encoded.request.history)
+                if encoded.history is None or history.steps > encoded.history.steps:
+                    encoded.history = history
+
     def example_request(self, seed: int = 0, candidates: int = 2) -> dict[str, Any]:
         """A body for `/v1/act` that every arm takes: for the docs and for `bench`."""
         schemas = [model.manifest.inputs for model in self.models]
         space = self.actions.space or Discrete(["a", "b"])
         state = [feature for schema in schemas for feature in schema.state_features]
+        steps = max((schema.history_steps for schema in schemas), default=0)
         inputs = Schema(
             state_features=state if schemas else [Feature(name="age", low=18, high=80)],
             action_kind=space.kind,
+            actions=list(space.names),
+            history=History(steps=steps) if steps else None,
             action_features=[feature for schema in schemas for feature in schema.action_features],
         )
         request = example_request(inputs, seed, candidates)

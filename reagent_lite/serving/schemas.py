@@ -21,6 +21,7 @@ MAX_BATCH = 1_000
 MAX_CANDIDATES = 5_000
 MAX_BATCH_CANDIDATES = 100_000
 MAX_EXTRA_FEATURES = 200_000  # in one body, beyond as many as the model takes
+MAX_HISTORY = 10_000
 MAX_NAME = 256
 MAX_TEXT = 4_096
 MAX_NUMBER = 1e38  # networks are float32, and sums of logged values must stay finite
@@ -51,6 +52,19 @@ _TextId = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
 _Id = _TextId | int
 _Sequence = Annotated[int, Meta(ge=-_MAX_SEQUENCE, le=_MAX_SEQUENCE)]
 _Number = Annotated[float, Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+_HISTORY_SCHEMA = {
+    "type": ["array", "null"],
+    "maxItems": MAX_HISTORY,
+    "items": {
+        "type": "object",
+        "properties": {
+            "state_features": {"type": ["object", "array", "null"]},
+            "action": {"description": "The action that was taken, as the response gave it."},
+            "reward": {"type": ["number", "null"], "description": "Null if not known yet."},
+        },
+        "required": ["action"],
+    },
+}
 
 
 class ActRequest(Struct, forbid_unknown_fields=True, gc=False):
@@ -97,6 +111,15 @@ class ActRequest(Struct, forbid_unknown_fields=True, gc=False):
     default_action_probabilities: Annotated[
         list[Annotated[float, Meta(ge=0, le=1)]] | None,
         Meta(description="For a caller that is random: its probability of each possible action."),
+    ] = None
+    # Checked as it is encoded, since a model that sees no earlier steps ignores it.
+    history: Annotated[
+        Any,
+        Meta(
+            description="The episode's earlier steps, oldest first; [] on its first step. Required "
+            "by a model that sees earlier steps, which takes the latest. Others ignore it.",
+            extra_json_schema=_HISTORY_SCHEMA,
+        ),
     ] = None
 
     def check_no_default_probability(self) -> None:
@@ -241,7 +264,17 @@ def example_request(inputs: Schema, seed: int = 0, candidates: int = 2) -> dict[
         request["possible_actions"] = [
             _example_features(inputs.action_features, rng) for _ in range(candidates)
         ]
+    if inputs.history:
+        request["history"] = [_example_step(inputs, rng) for _ in range(inputs.history.steps)]
     return request
+
+
+def _example_step(inputs: Schema, rng: random.Random) -> dict[str, Any]:
+    action: Any = _example_features(inputs.action_features, rng)
+    if inputs.actions:
+        action = rng.choice(inputs.actions)
+    state = _example_features(inputs.state_features, rng)
+    return {"state_features": state, "action": action, "reward": rng.choice([0.0, 1.0, None])}
 
 
 def _example_features(features: Sequence[Feature], rng: random.Random) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class Service:
                 routed.append(one := self._route(router, request))
             except RequestError as error:
                 raise error.within(f"requests[{index}]") from None
-            if one.encoded.anomalies:
+            if one.encoded.anomalies or one.encoded.history:
                 extra_features += one.encoded.extra_features()
                 if extra_features > MAX_EXTRA_FEATURES:
                     raise too_many_features("requests")
@@ -193,7 +193,10 @@ class Service:
     def _route(self, router: Router, request: ActRequest) -> Routed:
         arm, decision_id = router.assign(request)
         try:
-            return Routed(arm, arm.encode(request), decision_id)
+            encoded = arm.encode(request)
+            if router.histories:
+                router.share_history(arm, encoded)
+            return Routed(arm, encoded, decision_id)
         except RequestError as error:
             self._count_refusal(arm.name, error.status)
             raise

@@ -10,6 +10,7 @@ from reagent_lite.bundle.manifest import GRAPH_FILE, MANIFEST_FILE, find_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError
+from reagent_lite.serving.arms import ModelArm
 from reagent_lite.serving.deployment import Deployment, bundle_path, read_deployment
 from reagent_lite.serving.log import DecisionLog
 from reagent_lite.serving.models import Model
@@ -154,7 +155,9 @@ class Watcher:
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         try:  # a trial decision, which also warms the session up for the first caller
-            model.decide([model.encoder.encode(to_request(example_request(model.manifest.inputs)))])
+            model.decide(
+                [ModelArm(model).encode(to_request(example_request(model.manifest.inputs)))]
+            )
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise InputError(
                 f"{path} cannot make a decision ({error}). Export the policy again."
