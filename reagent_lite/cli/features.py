@@ -58,3 +58,5 @@ def inspect(
         results.print(f"{'warning:' if reason.warning else '-'} {reason.text}", soft_wrap=True)
     if output is not None:
         results.print(f"See {output / 'inspect.html'}", soft_wrap=True)
+        if inspection.memory is not None:
+            results.print(f"Train with --config {output / 'settings.yaml'}", soft_wrap=True)

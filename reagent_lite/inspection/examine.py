@@ -11,8 +11,9 @@ from reagent_lite.inspection.behavior import logged_behavior
 from reagent_lite.inspection.design import ENDING, OUTCOMES, REWARD, make_design
 from reagent_lite.inspection.findings import Effect, FeatureFindings, Fit, Inspection, Reason
 from reagent_lite.inspection.leaks import Leak, find_leaks
+from reagent_lite.inspection.markov import check_markov
 from reagent_lite.inspection.models import ActionModel, fitting
-from reagent_lite.inspection.reasons import verdict_reasons, warning_reasons
+from reagent_lite.inspection.reasons import memory_reasons, verdict_reasons, warning_reasons
 from reagent_lite.inspection.treatment import make_treatment
 from reagent_lite.normalization import Normalization
 from reagent_lite.timeline import Manifest
@@ -26,6 +27,7 @@ def examine(
     trusted: Collection[str],
     manifest: Manifest,
     seed: int,
+    history_steps: int = 0,
 ) -> Inspection:
     """`distribution` is the behavior policy's probability of each candidate, if that is logged."""
     rng = np.random.default_rng(seed)
@@ -48,12 +50,14 @@ def examine(
             if second.verdict == "sequential":
                 analysis = second
         features = _features(analysis, leaks, rng)
+        memory = check_markov(analysis, episodes, treatment.taken, _important(features))
 
     shares, found = analysis.on_outcomes.shares, analysis.on_outcomes.found
     return Inspection(
         verdict=analysis.verdict,
         reasons=[
             *verdict_reasons(analysis, episodes),
+            *memory_reasons(memory, analysis.verdict, history_steps),
             *warning_reasons(analysis, episodes, leaks, treatment.usage),
             *(Reason(code="timeline", text=text, warning=True) for text in manifest.warnings),
         ],
@@ -73,7 +77,15 @@ def examine(
         rows=episodes.rows,
         episodes=len(episodes),
         rows_in_logs=manifest.counts.transitions,
+        memory=memory,
     )
+
+
+def _important(features: dict[str, FeatureFindings]) -> list[int]:
+    """The groups of the features that the outcomes depend on, the most important first."""
+    found = list(features.values())
+    groups = [i for i, each in enumerate(found) if each.importance_low > 0.005 and not each.leaks]
+    return sorted(groups, key=lambda group: -found[group].importance)
 
 
 def _features(

@@ -4,15 +4,17 @@ import json
 from pathlib import Path
 from typing import Literal
 
+import yaml
 from pydantic import BaseModel, ConfigDict
 
 from reagent_lite.data.actions import ActionKind
 from reagent_lite.inspection.page import render_page
 from reagent_lite.output import contents
 from reagent_lite.pages import embed
+from reagent_lite.settings import Settings, layered
 
 FORMAT = "reagent-lite inspection"
-JSON_FILE, HTML_FILE = "inspect.json", "inspect.html"
+JSON_FILE, HTML_FILE, SETTINGS_FILE = "inspect.json", "inspect.html", "settings.yaml"
 
 Verdict = Literal["sequential", "bandit", "no_signal"]
 
@@ -72,6 +74,17 @@ class ActionUse(_Part):
     rare: bool
 
 
+class Memory(_Part):
+    """A failed Markov check: earlier steps predict what the state and the action do not."""
+
+    target: str
+    """What they predict best."""
+    explained: float
+    """The share of its variance that only they explain."""
+    history_steps: int
+    """The recommended `history.steps`."""
+
+
 class Inspection(_Part):
     """Whether logs suit reinforcement learning, and why. A notebook shows it as a page."""
 
@@ -93,12 +106,21 @@ class Inspection(_Part):
     episodes: int
     """Those that were examined: all, or a sample."""
     rows_in_logs: int
+    memory: Memory | None = None
+    """None if the Markov check finds nothing."""
 
     def _repr_html_(self) -> str:
         return embed(render_page(self))
 
 
-def write_inspection(folder: Path, inspection: Inspection) -> None:
+def write_inspection(folder: Path, inspection: Inspection, settings: Settings) -> None:
+    """If the Markov check failed, also write the settings, with the history that it recommends."""
+    if inspection.memory is not None:
+        steps = max(inspection.memory.history_steps, settings.history.steps)
+        stated = layered(settings, {"history.steps": steps}).model_dump(
+            mode="json", exclude_unset=True
+        )
+        (folder / SETTINGS_FILE).write_text(yaml.safe_dump(stated), encoding="utf-8")
     (folder / JSON_FILE).write_text(inspection.model_dump_json(indent=2), encoding="utf-8")
     (folder / HTML_FILE).write_text(render_page(inspection), encoding="utf-8")
 
@@ -109,4 +131,4 @@ def is_inspection(folder: Path) -> bool:
         ours = json.loads((folder / JSON_FILE).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         return False
-    return ours and contents(folder) <= {JSON_FILE, HTML_FILE}
+    return ours and contents(folder) <= {JSON_FILE, HTML_FILE, SETTINGS_FILE}

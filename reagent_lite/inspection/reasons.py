@@ -8,7 +8,7 @@ from reagent_lite.arrays import Bools
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.inspection.analysis import Analysis
 from reagent_lite.inspection.design import ENDING, OUTCOMES, REWARD
-from reagent_lite.inspection.findings import ActionUse, Reason
+from reagent_lite.inspection.findings import ActionUse, Memory, Reason, Verdict
 from reagent_lite.inspection.leaks import Leak
 
 _LITTLE_EXPLORATION = 0.08  # epsilon-greedy at 0.05 gives 0.0975
@@ -32,8 +32,8 @@ def verdict_reasons(analysis: Analysis, episodes: Episodes) -> Iterator[Reason]:
         text = "The action changes the rewards of later steps."
         if not analysis.mediated:
             text += (
-                " No feature is found to carry that effect, and a policy can only use what the "
-                "state shows: consider logging recent actions as features."
+                " No feature is found to carry that effect, so a policy needs the recent actions "
+                "to use it: as its history, or logged as features."
             )
         yield Reason(code="later_reward_effect", text=text)
     if episodes.rows == len(episodes) and not (episodes.next_state >= 0).any():
@@ -73,6 +73,23 @@ def _state_effect(analysis: Analysis) -> Reason:
         )
         return Reason(code="state_only_a_sign", text=text)
     return Reason(code="state_effect", text=f"{text}, which matters to {outcomes} of later steps.")
+
+
+def memory_reasons(memory: Memory | None, verdict: Verdict, history_steps: int) -> Iterator[Reason]:
+    """`history_steps` is the setting that was given."""
+    if memory is None:
+        return
+    text = (
+        f"The features are not a Markov state: earlier steps explain a further "
+        f"{memory.explained:.1%} of the variance of {memory.target}."
+    )
+    if history_steps >= memory.history_steps:
+        yield Reason(code="hidden_state", text=f"{text} history.steps={history_steps} covers them.")
+        return
+    text += f" Train with history.steps={memory.history_steps}, so that the policy sees them."
+    if verdict == "bandit":
+        text += " That needs whole episodes, so then leave out one_step."
+    yield _warning("hidden_state", text)
 
 
 def warning_reasons(

@@ -38,7 +38,8 @@ def inspect(
 
     Args:
         data: Logs (files, folders, globs or a DataFrame), or a folder of transitions.
-        output: A folder to write `inspect.json` and `inspect.html` to.
+        output: A folder to write `inspect.json` and `inspect.html` to. If earlier steps matter,
+            it also gets a `settings.yaml` that adds `history.steps` to `settings`.
         trust: Features that are known before the action, and so are never reported as leaks.
         settings: Settings, a mapping of them, or the path of a YAML file.
 
@@ -56,7 +57,7 @@ def inspect(
         return _inspect(data, trust, settings)
     with atomic_folder(output, is_inspection) as folder:
         inspection = _inspect(data, trust, settings)
-        write_inspection(folder, inspection)
+        write_inspection(folder, inspection, settings)
     return inspection
 
 
@@ -80,6 +81,7 @@ def _inspect(data: LogSource, trust: Collection[str], settings: Settings) -> Ins
         trusted=trust,
         manifest=dataset.manifest,
         seed=settings.seed,
+        history_steps=settings.history.steps,
     )
     return inspection.model_copy(update={"reasons": [*inspection.reasons, *faults]})
 

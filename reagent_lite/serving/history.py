@@ -49,9 +49,8 @@ class HistoryEncoder:
             problem = f"has {len(history):,} steps; the limit is {MAX_HISTORY:,}."
             raise RequestError("history", f"{problem} Send only the last {self.steps}.")
         first = max(len(history) - self.steps, 0)
-        encoded = EncodedHistory(
-            self.steps, self._padding * max(self.steps - len(history), 0), [], []
-        )
+        empty_slots = self._padding * max(self.steps - len(history), 0)
+        encoded = EncodedHistory(self.steps, empty_slots, logged=[], anomalies=[])
         for index in range(first, len(history)):
             try:
                 self._add_step(encoded, history[index])
