@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from reagent_lite.cpe import discounting, intervals, metrics, over_time, overlap, tails
 from reagent_lite.cpe.estimators import ESTIMATORS
-from reagent_lite.cpe.evidence import Evidence, blocking
+from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, blocking
 from reagent_lite.cpe.report import Interval, Reason, Verdict
 
 _OPT_INS = {
@@ -180,7 +180,7 @@ def _value_model(evidence: Evidence) -> Iterator[Reason]:
             "not_converged",
             "The value model did not converge: some episodes would never end, and their return "
             "grows without limit. Bound the return with a lower cpe.gamma or cpe.horizon, which "
-            "changes what is estimated.",
+            f"{SHORTER_HORIZON}.",
             unless=evidence.kind == "importance_weights"
             and evidence.bootstrapped_share < gate.max_unconverged_share,
         )

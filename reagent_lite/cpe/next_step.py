@@ -156,7 +156,7 @@ def _cannot_pass(evidence: Evidence, codes: list[str]) -> str | None:
 def _advice(step: StepCode, reason: Reason | None) -> str:
     """What to do, and then the reason that calls for it, which has the particulars."""
     opening = {
-        "fix_logs": "Correct the logs, or how they are read, and evaluate again.",
+        "fix_logs": "Correct the logs or the settings, and evaluate again.",
         "explore_more": "Log with a behavior policy that explores more, and evaluate again.",
         "gather_more": "Keep the baseline for now, and evaluate again on more logs.",
     }[step]
@@ -166,7 +166,8 @@ def _advice(step: StepCode, reason: Reason | None) -> str:
 def _history_steps(evidence: Evidence) -> int:
     """As far back as the Markov check found that earlier steps matter, beyond those in use."""
     assert evidence.markov is not None
-    more = evidence.markov.history_steps or evidence.markov.memory_lags
+    # The memory correction goes back twice as far as hidden state shows.
+    more = evidence.markov.history_steps or max(evidence.markov.memory_lags // 2, 1)
     return min(evidence.problem.episodes.schema.history_steps + more, MAX_STEPS)
 
 

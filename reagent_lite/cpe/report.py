@@ -463,6 +463,8 @@ def print_report(report: Report) -> None:
         remarks = ["headline" if name == headline else None, report.caveats.get(name)]
         rows.append((name, interval, "; ".join(filter(None, remarks)), name == headline))
     rows.append(("lift", report.lift, report.caveats.get(headline, ""), True))
+    if report.over_time and (recent := report.over_time[-1].recent):
+        rows.append(("recent lift", recent.lift, f"the latest {recent.share:.0%}", False))
     _print_table("value", report, rows)
     _print_metrics(report)
     _print_explanation("The policy", report.explanation)

@@ -34,7 +34,8 @@ def format_together(*numbers: float) -> list[str]:
         return ["0"] * len(numbers)
     if not 1e-5 <= size < 1e9:
         return [f"{number:.3g}" for number in numbers]
-    spread = max(max(numbers) - min(numbers), 1e-5 * size) if len(set(numbers)) > 1 else size / 100
+    spread = max(numbers) - min(numbers)
+    spread = max(spread, 1e-5 * size) if spread > 1e-12 * size else size / 100  # else only rounding
     places = max(1 - math.floor(math.log10(spread)), 2 - math.floor(math.log10(size)), 0)
     return [f"{number:z,.{places}f}" for number in numbers]
 

@@ -225,7 +225,8 @@ def _explain(loss: float, values: Tensor, scale: ValueScale) -> str | None:
             return (
                 f"its Q-values reached {value:.4g}, but the rewards allow only {low:.4g} to "
                 f"{high:.4g}. It is bootstrapping from actions or states that the logs do not "
-                "cover. Try a greater training.n_step, a lower gamma, a lower "
-                "training.learning_rate, or a stronger training.safeguard"
+                "cover. Try a greater training.n_step, a lower training.learning_rate, or a "
+                "stronger training.safeguard. A lower gamma also helps, but answers a different "
+                "question: later rewards then count for less"
             )
     return None

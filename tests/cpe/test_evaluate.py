@@ -304,7 +304,7 @@ def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, mon
         dataset = Dataset(transitions)
         test = np.arange(3000) < 900
         report = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
-        monkeypatch.setattr(dataset, "rows_that_fit", lambda _: 2000)
+        monkeypatch.setattr(dataset, "rows_that_fit", lambda *_: 2000)
         sampled = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
     assert (report.episodes, report.data.rows) == (900, dataset.rows(test))
     assert near(report.headline, MDP.value(MDP.policy_of(tmp_path / "a"), GAMMA), 0.35)

@@ -340,6 +340,20 @@ class TestHiddenState:
         report = report_on(logs, {"gate.markov_level": 0})
         assert lift < 0 < report.lift.low and codes(report) == {"possible_hidden_state"}
 
+    @pytest.mark.parametrize(("limits", "sign"), [("gate.guardrails", 1), ("gate.ceilings", -1)])
+    def test_such_signs_in_a_metric_block_its_limit(self, limits, sign):
+        mdp = hidden_stock(9, cost=0)
+        mdp.transitions[:, 0] = np.eye(9)[0]
+        mdp.rewards[8] -= 1
+        logs, _, _ = always_pushes(mdp)
+        changes = {
+            "reward": np.asarray(logs["action"].to_pylist(), dtype=float),
+            "metrics": {"goodwill": sign * logs["reward"].to_numpy()},
+        }
+        report = assessed(logs, {"gate.markov_level": 0, limits: {"goodwill": 0}}, **changes)
+        assert codes(report) == {"possible_hidden_state"} and "'goodwill'" in report.reasons[0].text
+        assert assessed(logs, {"gate.markov_level": 0}, **changes).verdict == "ship"
+
     @pytest.mark.slow
     def test_a_refit_does_not_erase_what_the_first_check_found(self, monkeypatch):
         """The second check is blind here, as it is where trees keep a bias within their leaves."""

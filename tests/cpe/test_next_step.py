@@ -13,6 +13,7 @@ from reagent_lite.cpe.report import print_report
 from reagent_lite.locks import in_use
 from reagent_lite.serving.deployment import bundle_path, read_deployment, write_deployment
 from tests.cpe.cases import BEHAVIOR, BETTER, WORSE, bundle_at, logs_for, report_on
+from tests.cpe.test_marginal import always_pushes, hidden_stock
 from tests.cpe.traps import bandit_logs
 
 ONE_STEP = {"one_step": True}
@@ -51,6 +52,14 @@ def test_every_code_that_can_force_hold_has_a_step():
 )
 def test_the_step_follows_from_the_reasons(target, settings, step):
     assert report_on(logs_for(target), settings).next_step.code == step
+
+
+def test_hidden_state_gets_a_number_of_history_steps_that_reaches_it():
+    logs, _, _ = always_pushes(hidden_stock(4, cost=1.0))
+    step = report_on(logs, {"cpe.max_history_steps": 0}).next_step
+    assert (step.code, step.reason) == ("add_history", "hidden_state")
+    assert 3 <= step.history_steps <= 32 and f"history.steps={step.history_steps}," in step.text
+    rl.load_settings({"history.steps": step.history_steps})
 
 
 def test_faulty_logs_get_no_canary_however_large_the_lift():

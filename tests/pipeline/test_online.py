@@ -60,6 +60,7 @@ def test_the_vector_keeps_final_states_apart_from_fresh_starts(asynchronous):
 def test_noisy_rainbow_learns_from_scratch_and_fine_tuning_keeps_it(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     report = rl.train_online("tests/Corridor-v0", first, settings=SHORT | {"algorithm": "rainbow"})
+    assert report.next_step.code == "canary" and (first / "deployment.yaml").is_file()
     assert Run(first).plan.recipes[0].noisy
     assert report.training.curves["rainbow-4step"]["greedy_return"][-1] == (200, -4)
     assert report.logged.value == pytest.approx(-3.439, abs=0.15)

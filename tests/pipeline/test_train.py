@@ -19,6 +19,8 @@ from reagent_lite import exporting
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.envs.finite import cliff_walk
 from reagent_lite.output import claim
+from reagent_lite.serving.child import running_service
+from reagent_lite.serving.deployment import read_deployment, write_deployment
 from reagent_lite.settings import to_yaml
 from reagent_lite.training.run import Run, is_run
 from tests.training.problems import BEHAVIOR, MDP, QUICK, gap_closed, last_weights
@@ -113,6 +115,20 @@ def test_neither_a_run_nor_another_folder_is_replaced_unasked(logs, run, tmp_pat
     shutil.copytree(run, tmp_path, dirs_exist_ok=True)
     with pytest.raises(rl.InputError, match="did not write"):
         rl.train_offline(logs, tmp_path, overwrite=True)
+
+
+def test_a_moved_run_serves_its_own_deployment_and_is_then_left_alone(logs, run, tmp_path):
+    moved = shutil.copytree(run, tmp_path / "moved")
+    file = moved / "deployment.yaml"
+    deployment = read_deployment(file)
+    assert deployment.arms.control.caller and deployment.arms.candidate.bundle == "policy"
+    with running_service(file), pytest.raises(rl.InputError, match="is being served"):
+        rl.train_offline(logs, moved, overwrite=True)
+    write_deployment(file, deployment.with_share(0.5))
+    with pytest.raises(rl.InputError, match="was ramped or edited"):
+        rl.train_offline(logs, moved, overwrite=True)
+    rl.train_offline(logs, moved, resume=True)
+    assert read_deployment(file).candidate_share == 0.5
 
 
 def test_a_new_run_starts_from_an_earlier_ones_weights_and_normalization(logs, run, tmp_path):
