@@ -276,6 +276,16 @@ def covering(biased: Interval, unbiased: Interval) -> Interval:
     return Interval(value=biased.value, low=low, high=high)
 
 
+def stress_range(found: Interval, stressed: Floats, possible: tuple[float, float]) -> Interval:
+    """The interval of `mdr_memory`, stretched over the values that the stress test gives. Ablated.
+
+    Its variance omits the hidden state that is too faint to fail the Markov check, and that is too
+    slow or too far from linear for the memory correction.
+    """
+    low, high = map(float, np.clip([stressed.min(), stressed.max()], *possible))
+    return Interval(value=found.value, low=min(found.low, low), high=max(found.high, high))
+
+
 def widened(estimate: Estimate, variance: float, shared_error: float = 0.0) -> Estimate:
     """The estimate with one of the allowances above."""
     return replace(

@@ -9,7 +9,7 @@ from reagent_lite.arrays import Floats
 from reagent_lite.cpe import estimators, intervals, memory
 from reagent_lite.cpe.behavior import Propensities
 from reagent_lite.cpe.estimators import Sample
-from reagent_lite.cpe.fqe import history_features
+from reagent_lite.cpe.fqe import History, choose_history
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.memory import Bias, MemoryTerm
 from reagent_lite.cpe.outcomes import Fitted, fit_policies
@@ -17,9 +17,10 @@ from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import MarkovCheck
 from reagent_lite.settings import Settings
 
-_SUGGESTIVE = 2.6  # the z-score that one test in 100 exceeds by chance
+_SUGGESTIVE = 2.33  # the z-score that one test in 100 exceeds by chance, in a given direction
 _STRESS_LAGS = 16
 _PRECISE = 0.2  # a standard error, as a share of the lift's distance from its bar
+_NO_BIAS = Bias(lags=0, value=0.0, error=0.0)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class Findings:
     """The lags within which it shows beyond chance; 0 if it does not."""
     lags: int
     """For the memory correction."""
-    measured: list[float]
-    """The lift, moved by each estimate of its bias in turn."""
-    stressed: list[float]
+    plain: Floats
+    """[2]: the policy's value by plain MDR, and the baseline's."""
+    measured: Floats
+    """[cases, 2]: those values, moved by each estimate of their bias in turn."""
+    stressed: Floats
     """The same, with an allowance for what those estimates may understate."""
     longest_run: int
 
@@ -46,6 +49,9 @@ class Checked:
     behavior: Fitted
     check: MarkovCheck | None = None
     history: Floats | None = None
+    """[S, width]: the history features that the models were refitted with."""
+    history_recipe: History | None = None
+    """It computes those features for other episodes."""
 
 
 def check_and_refit(
@@ -63,7 +69,7 @@ def check_and_refit(
         return Checked(targets, behavior)
     bars = _bars(problem, settings)
     found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
-    first_p_value, steps, history = _p_value(found), 0, None
+    first_p_value, steps, history, recipe = _p_value(found), 0, None, None
     stressed = {signal: each.stressed for signal, each in found.items()}
     # Memory fades into the noise before it ends, so look back twice as far as it shows.
     span = min(2 * max(each.reach for each in found.values()), most)
@@ -71,16 +77,16 @@ def check_and_refit(
         steps = min(span, settings.cpe.max_history_steps)
     if steps:
         residuals = [target.sample(signal).residual for target in targets for signal in bars]
-        history = history_features(problem, residuals, steps)
+        ratios = [target.weights.step_ratio for target in targets if target.weights]
+        recipe = choose_history(problem, residuals, ratios, steps)
+        history = recipe.features(problem)
         targets, behavior = fit_policies(problem, propensities, settings, history)
         before_refit = found
         found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
-        # The new model may pool the policy's rare histories with common ones and keep their bias,
-        # which the check cannot see in what is now the state. So the first findings still count.
-        stressed = {s: before_refit[s].measured + found[s].stressed for s in bars}
+        stressed = {s: _stressed_after_refit(before_refit[s], found[s]) for s in bars}
 
     lags = {signal: max(each.lags, span) for signal, each in found.items()}
-    ranges = {signal: (min(lifts), max(lifts)) for signal, lifts in stressed.items()}
+    ranges = {s: (_lift(values).min(), _lift(values).max()) for s, values in stressed.items()}
     names = enumerate(problem.episodes.metrics, start=1)
     check = MarkovCheck(
         p_value=_p_value(found),
@@ -92,7 +98,24 @@ def check_and_refit(
         stressed_metrics={name: ranges[signal] for signal, name in names if signal in ranges},
         longest_run=found[0].longest_run,
     )
-    return Checked([replace(each, memory_lags=lags) for each in targets], behavior, check, history)
+    targets = [replace(each, memory_lags=lags, stressed=stressed) for each in targets]
+    return Checked(targets, behavior, check, history, recipe)
+
+
+def _stressed_after_refit(before: Findings, after: Findings) -> Floats:
+    """The new model's cases, and the first model's that the refit does not account for.
+
+    Trees may pool the policy's rare histories with common ones and keep their bias, which the
+    second check has little power to see. An estimate that falls short of how far the refit moved
+    the lift says nothing against it, since each measures only a part of the bias.
+    """
+    low, high = sorted([_lift(before.plain), _lift(after.plain)])
+    lifts = _lift(before.measured)
+    return np.vstack([before.measured[(lifts < low) | (lifts > high)], after.stressed])
+
+
+def _lift(values: Floats) -> Floats:
+    return values[..., 0] - values[..., 1]
 
 
 def _bars(problem: Problem, settings: Settings) -> dict[int, list[float]]:
@@ -114,48 +137,60 @@ def _examine(
     targets: list[Fitted], behavior: Fitted, signal: int, bars: list[float], settings: Settings
 ) -> Findings:
     samples = [target.sample(signal) for target in targets]
+    policy = estimators.mdr(samples[0])
     if len(samples) == 2:
-        lift = estimators.mdr(samples[0]) - estimators.mdr(samples[1])
+        baseline = estimators.mdr(samples[1])
     else:
-        lift = estimators.mdr(samples[0]) - estimators.logged(behavior.sample(signal))
+        baseline = estimators.logged(behavior.sample(signal))
+    lift = policy - baseline
     margin = min(abs(lift.value - bar) for bar in bars)
     tolerance = settings.gate.memory_tolerance * margin
     aggregated = targets[0].model is not None and targets[0].model.kind == "trees"
     terms = [memory.memory_terms(behavior.problem, s, aggregated=aggregated) for s in samples]
     every = [term for of_target in terms for term in of_target]
-    windows = [bias for term in every for bias in term.windows()]
+    windows = [bias for term in every for bias in term.windows]
     singles = [bias for term in every for bias in term.single_lags()]
-    joint = [
-        [b for term in each for b in (*term.runs, *term.closest_histories())] for each in terms
-    ]
-    all_joint = [bias for of_target in joint for bias in of_target]
-    p_value, reach = _test(windows, singles, all_joint, tolerance, settings.gate.markov_level)
+    joint = [bias for term in every for bias in term.runs + term.closest_histories]
+    p_value, reach = _test(windows, singles, joint, tolerance, settings.gate.markov_level)
 
     lags = _affordable_lags(samples, lift, margin, settings.cpe.min_memory_lags)
-    strongest = max(windows, key=lambda bias: bias.z(tolerance))
-    if strongest.z(tolerance) > _SUGGESTIVE:
-        lags = max(lags, strongest.lags)
+    measured, stressed = _possible_biases(terms, lags, margin, tolerance)
+    plain = np.array([policy.value, baseline.value])
+    longest_run = min(len(of_target[1].runs) for of_target in terms) + 1
+    return Findings(p_value, reach, lags, plain, plain + measured, plain + stressed, longest_run)
 
-    general, *precise = _first_order_biases(terms, max(lags, _STRESS_LAGS))
-    measured = [general, *precise]
+
+def _possible_biases(
+    terms: list[list[MemoryTerm]], lags: int, margin: float, tolerance: float
+) -> tuple[Floats, Floats]:
+    """`Findings.measured` and `Findings.stressed`, as shifts from the values of plain MDR.
+
+    The same estimate moves the policy and a baseline policy, so that a bias they share cancels.
+    """
+    first_order = np.zeros((len(terms[0]), 2))
+    by_summary: dict[tuple[int, int, int], list[Bias]] = {}
+    for target, of_target in enumerate(terms):
+        for number, term in enumerate(of_target):
+            first_order[number, target] = term.over(max(lags, _STRESS_LAGS)).value
+            for kind, biases in enumerate((term.windows, term.runs, term.closest_histories)):
+                for bias in biases:
+                    pair = by_summary.setdefault((number, kind, bias.lags), [_NO_BIAS, _NO_BIAS])
+                    pair[target] = bias
+    # Many of these rest on few rows, so one counts only if it stands out from its noise.
+    signs = [p for p in by_summary.values() if max(b.z(tolerance) for b in p) > _SUGGESTIVE]
+    measured = [[_discounted_for_noise(bias, margin) for bias in pair] for pair in signs]
+    stressed = [[bias.value for bias in pair] for pair in signs]
     # A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
     # fail the check and yet undo the lift. The precise terms can afford to count double for that.
-    stressed = [*measured, *(2 * each for each in precise)]
-    for sign, of_target in zip((1, -1), joint, strict=False):
-        for bias in of_target:
-            if bias.z(tolerance) > _SUGGESTIVE:  # they rest on few rows, so most are only noise
-                stressed.append(sign * bias.value)
-                measured.append(sign * _discounted_for_noise(bias, margin))
-    longest_run = min(len(of_target[1].runs) for of_target in terms) + 1
-    lifts = [[lift.value + shift for shift in shifts] for shifts in (measured, stressed)]
-    return Findings(p_value, reach, lags, lifts[0], lifts[1], longest_run)
+    doubled = 2 * first_order[1:]
+    return np.vstack([first_order, *measured]), np.vstack([first_order, doubled, *stressed])
 
 
 def _discounted_for_noise(bias: Bias, margin: float) -> float:
     """Where memory is real, the largest of many imprecise estimates overstates it."""
     if bias.error <= _PRECISE * margin:
         return bias.value
-    return bias.value - float(np.copysign(2 * bias.error, bias.value))
+    return float(np.copysign(max(abs(bias.value) - 2 * bias.error, 0.0), bias.value))
 
 
 def _test(
@@ -202,9 +237,3 @@ def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least
     while lags < most and is_affordable(min(2 * lags, most)):
         lags = min(2 * lags, most)
     return lags
-
-
-def _first_order_biases(terms: list[list[MemoryTerm]], lags: int) -> list[float]:
-    """Each term's estimate of the lift's bias: the policy's, less that of a baseline policy."""
-    own, *baseline = (np.array([term.over(lags).value for term in each]) for each in terms)
-    return [float(bias) for bias in own - sum(baseline)]

@@ -6,7 +6,6 @@ the actions in which the policy differs from the behavior policy. So a hidden tr
 of a user's rewards alike, and does no harm, does not show here.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,6 +55,7 @@ class MemoryTerm:
         total = intervals.mean(layout.sum_by_episode(by_row), layout.sample_weight)
         return Bias(lags, total.value, intervals.standard_error(total, layout.unit))
 
+    @cached_property
     def windows(self) -> list[Bias]:
         """`over` the first 1, 2, 4, ... lags."""
         return [self.over(lags) for lags in _doubling(1, most_lags(self.trajectories))]
@@ -92,17 +92,19 @@ class MemoryTerm:
             found.append(self._among(lags, product))
         return found
 
-    def closest_histories(self) -> Iterator[Bias]:
+    @cached_property
+    def closest_histories(self) -> list[Bias]:
         """The effect in the few rows whose longer history is most like the policy's.
 
         That is where a cost shows that begins only at a high stock.
         """
-        layout = self.trajectories
+        layout, found = self.trajectories, []
         share = max(_CLOSEST_SHARE, _MIN_ROWS / len(self.ratio))
         for lags in _doubling(8, most_lags(layout)) if share < 0.5 else []:
             likeness = layout.earlier_sum(self.ratio - 1, lags)
             closest = likeness >= np.quantile(likeness, 1 - share)
-            yield self._among(lags, closest.astype(np.float64))
+            found.append(self._among(lags, closest.astype(np.float64)))
+        return found
 
     def _among(self, lags: int, weight: Floats) -> Bias:
         """The bias if all rows had the mean residual of the few that these weights pick out."""

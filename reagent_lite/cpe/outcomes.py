@@ -25,6 +25,8 @@ class Fitted:
     model: ValueModel | None
     memory_lags: dict[int, int] = field(default_factory=dict)
     """By signal, the lags of the memory correction. One that is absent has the reward's."""
+    stressed: dict[int, Floats] = field(default_factory=dict)
+    """By checked signal, [cases, 2]: the policy's and the baseline's values in the stress test."""
 
     @property
     def effective_sample_size(self) -> float:
@@ -46,6 +48,8 @@ class Estimates:
     logged: Estimate
     policy: dict[str, Estimate]
     baseline: dict[str, Estimate]
+    stressed: Floats | None = None
+    """As in `Fitted`."""
 
     def lift(self, name: str) -> Estimate | None:
         if name in self.policy and name in self.baseline:
@@ -74,7 +78,7 @@ def estimate_signal(targets: list[Fitted], behavior: Fitted, signal: int = 0) ->
     logged = estimators.logged(behavior.sample(signal))
     policy, *others = (estimators.estimate_all(each.sample(signal)) for each in targets)
     baseline = others[0] if others else dict.fromkeys(estimators.ESTIMATORS, logged)
-    return Estimates(signal, logged, policy, baseline)
+    return Estimates(signal, logged, policy, baseline, targets[0].stressed.get(signal))
 
 
 def choose_headline(
@@ -106,15 +110,23 @@ def outcome(
         return intervals.interval(estimate, problem.unit, within, comparisons)
 
     estimates = estimators.with_intervals(found.policy, problem.unit, possible, comparisons)
+    difference, possible_lifts = found.lift(headline or ""), (low - high, high - low)
+    lift = interval(difference, possible_lifts) if difference else None
+    against = found.logged if len(problem.targets) == 1 else found.baseline.get(headline or "")
+    baseline = interval(against) if against else None
+    if found.stressed is not None and (corrected := estimates["mdr_memory"]):
+        of_policy, of_baseline = found.stressed.T
+        estimates["mdr_memory"] = intervals.stress_range(corrected, of_policy, possible)
+        if headline == "mdr_memory" and lift and baseline:
+            lift = intervals.stress_range(lift, of_policy - of_baseline, possible_lifts)
+            baseline = intervals.stress_range(baseline, of_baseline, possible)
     leading = estimates[headline] if headline else None
-    lift = found.lift(headline) if headline else None
-    baseline = found.logged if len(problem.targets) == 1 else found.baseline.get(headline or "")
     return Outcome(
         logged=interval(found.logged),
-        baseline=Baseline(name=baseline_name, **dict(interval(baseline))) if baseline else None,
+        baseline=Baseline(name=baseline_name, **dict(baseline)) if baseline else None,
         estimates=estimates,
         headline=Headline(estimator=headline, **dict(leading)) if headline and leading else None,
-        lift=interval(lift, (low - high, high - low)) if lift else None,
+        lift=lift,
     )
 
 

@@ -22,7 +22,7 @@ class Cpe(Section):
     """The folds for cross-fitting, by which no model scores the units that it was fitted on."""
     trees: PositiveInt = 8
     """The trees that FQE averages in each fold, where the states are too many for a table."""
-    min_memory_lags: int = Field(4, ge=1, le=64)
+    min_memory_lags: int = Field(2, ge=1, le=64)
     """The fewest earlier steps that `mdr_memory` corrects for. The logs decide if it takes more."""
     max_history_steps: int = Field(32, ge=0, le=64)
     """The most earlier steps that FQE is refitted with if the Markov check fails (0: no refit)."""

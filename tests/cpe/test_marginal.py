@@ -138,7 +138,7 @@ class TestMarkovState:
     def test_a_clearer_lift_pays_for_more_lags(self, far_logs):
         lift = LONG.value(GREEDY, GAMMA) - LONG.value(UNIFORM, GAMMA)
         narrow = report_on(far_logs, {"gate.min_lift": 0.95 * lift}).diagnostics.markov
-        assert narrow.memory_lags == 4 < report_on(far_logs).diagnostics.markov.memory_lags
+        assert narrow.memory_lags == 2 < report_on(far_logs).diagnostics.markov.memory_lags
 
     def test_one_decision_has_no_memory_and_no_other_evidence(self):
         bandit = replace(LONG, endings=np.ones((6, 3)))
@@ -338,7 +338,8 @@ class TestHiddenState:
         mdp.rewards[8] -= 1
         logs, _, lift = always_pushes(mdp)
         report = report_on(logs, {"gate.markov_level": 0})
-        assert lift < 0 < report.lift.low and codes(report) == {"possible_hidden_state"}
+        assert lift < 0 < report.lift.value and codes(report) == {"possible_hidden_state"}
+        assert report.lift.low == approx(report.diagnostics.markov.stressed_lift[0])
 
     @pytest.mark.parametrize(("limits", "sign"), [("gate.guardrails", 1), ("gate.ceilings", -1)])
     def test_such_signs_in_a_metric_block_its_limit(self, limits, sign):
@@ -361,7 +362,9 @@ class TestHiddenState:
 
         def blind_the_second_time(*arguments):
             calls.append(examine(*arguments))
-            return calls[0] if len(calls) == 1 else replace(calls[1], stressed=[1.0])
+            if len(calls) == 1:
+                return calls[0]
+            return replace(calls[1], stressed=np.array([[1.0, 0.0]]))
 
         monkeypatch.setattr(markov, "_examine", blind_the_second_time)
         check = report_on(always_pushes(hidden_stock(2, cost=1.0))[0]).diagnostics.markov

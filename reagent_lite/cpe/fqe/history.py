@@ -5,6 +5,7 @@ cells, so they are made from the few logged quantities whose past best predicts 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,42 +18,91 @@ _MAX_ACTIONS = 16
 _EXACT_LAGS = 4  # the steps before these are seen only through moving averages
 _MAX_ROWS = 100_000
 _MIN_Z = 4.0  # the z-score from which a further quantity is worth its features
+_LEAK_Z = 3.0  # low, since a leak does more harm than the loss of a feature
 
 
-def history_features(problem: Problem, residuals: Sequence[Floats], steps: int) -> Floats:
-    """[S, width]: summaries of the `steps` rows before each state, standardized.
+@dataclass(frozen=True)
+class History:
+    """History features that were chosen on some logs, and can be computed on others like them."""
 
-    `residuals` are Bellman residuals on the scored rows, which the summaries should explain.
+    actions: Ints
+    """The discrete actions that count among the quantities."""
+    chosen: list[int]
+    """The indexes of the quantities that are summarized."""
+    kernels: Floats
+    mean: Floats
+    scale: Floats
+
+    def features(self, problem: Problem) -> Floats:
+        """[S, width]: standardized summaries of the rows before each state."""
+        quantities = _quantities(problem, self.actions)
+        summaries = [_summaries(problem, quantities[:, i], self.kernels) for i in self.chosen]
+        return (np.hstack(summaries) - self.mean) / self.scale
+
+
+def choose_history(
+    problem: Problem, residuals: Sequence[Floats], ratios: Sequence[Floats], steps: int
+) -> History:
+    """The summaries of the last `steps` rows that best explain these Bellman residuals.
+
+    `ratios` are the targets' one-step importance ratios. Both are on the scored rows.
     """
-    quantities = _quantities(problem)
-    kernels = _kernels(steps)
+    actions = _commonest_actions(problem)
+    quantities, kernels = _quantities(problem, actions), _kernels(steps)
     rows = problem.rows[:_MAX_ROWS]
     unexplained = np.column_stack(residuals)[:_MAX_ROWS]
     centered = quantities[rows] - quantities[rows].mean(axis=0)
+    usable = np.ones(quantities.shape[1], dtype=bool)
+    for index, signal in enumerate(problem.signals.T):
+        usable[index] = not _depends_on_later_actions(problem, signal, ratios, kernels)
+
+    chosen: list[int] = []
     features = np.zeros((len(problem.features), 0))
     for _ in range(_MAX_QUANTITIES):
         inputs = np.column_stack([np.ones(len(rows)), features[rows]])
         unexplained -= inputs @ np.linalg.lstsq(inputs, unexplained)[0]
         z = _z_scores(centered, unexplained, problem.episodes.step[rows], kernels)
-        if features.size and z.max() < _MIN_Z:
+        best = int(np.where(usable, z, -1).argmax())
+        if chosen and not (usable[best] and z[best] >= _MIN_Z):
             break
-        best = int(z.argmax())
+        chosen.append(best)
+        usable[best] = False
         features = np.hstack([features, _summaries(problem, quantities[:, best], kernels)])
-        centered[:, best] = 0
-    standardized: Floats = (features - features.mean(axis=0)) / features.std(axis=0).clip(1e-12)
-    return standardized
+    scale = features.std(axis=0).clip(1e-12)
+    return History(actions, chosen, kernels, features.mean(axis=0), scale)
 
 
-def _quantities(problem: Problem) -> NDArray[np.float32]:
-    """[N, quantities]: each row's action, its agreement with each target, rewards, and state."""
+def _commonest_actions(problem: Problem) -> Ints:
+    if not problem.named_actions:
+        return np.zeros(0, dtype=np.int64)
+    counts = np.bincount(problem.choices.candidates[problem.logged_action])
+    return np.argsort(-counts, kind="stable")[:_MAX_ACTIONS]
+
+
+def _quantities(problem: Problem, actions: Ints) -> NDArray[np.float32]:
+    """[N, quantities]: each row's signals, action, agreement with each target, and state."""
     rows, action = problem.episodes.rows, problem.choices.candidates[problem.logged_action]
     if problem.named_actions:
-        commonest = np.argsort(-np.bincount(action), kind="stable")[:_MAX_ACTIONS]
-        action = action[:, None] == commonest
+        action = action[:, None] == actions
     # Agreement covers an action that matters only in the states where the policy takes it.
     agreement = [each.matrix[np.arange(rows), problem.logged_action] for each in problem.targets]
-    columns = [action, *agreement, problem.signals, problem.features[:rows]]
+    columns = [problem.signals, action, *agreement, problem.features[:rows]]
     return np.column_stack([column.astype(np.float32) for column in columns])
+
+
+def _depends_on_later_actions(
+    problem: Problem, signal: Floats, ratios: Sequence[Floats], kernels: Floats
+) -> bool:
+    """Whether earlier values of a reward or metric predict the action's ratio: a balance test.
+
+    Late feedback can depend on decisions that followed its own. As a feature it would tell the
+    value model which action was about to be drawn. Given anything that was settled before the
+    draw, the ratio has a mean of 1.
+    """
+    summaries = _summaries(problem, signal - signal.mean(), kernels)[problem.rows]
+    excess = (np.column_stack(ratios) - 1) * problem.trajectories.row_weight[:, None]
+    error = np.sqrt((summaries**2).T @ excess**2)
+    return bool((np.abs(summaries.T @ excess) > _LEAK_Z * error).any())
 
 
 def _kernels(steps: int) -> Floats:
@@ -62,7 +112,7 @@ def _kernels(steps: int) -> Floats:
     return np.vstack([exact, np.exp(-np.arange(steps) / spans[:, None])])
 
 
-def _summaries(problem: Problem, quantity: NDArray[np.float32], kernels: Floats) -> Floats:
+def _summaries(problem: Problem, quantity: NDArray[np.floating], kernels: Floats) -> Floats:
     """[S, summaries]. Before an episode's start, the quantity counts as 0."""
     episodes = problem.episodes
     after_row = np.zeros((episodes.rows, len(kernels)))
