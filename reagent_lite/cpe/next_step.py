@@ -97,7 +97,8 @@ def choose_next_step(
     if step == "add_history":
         if evidence.problem.episodes.schema.history_steps < MAX_STEPS:
             return _add_history(evidence)
-        step = steps["hidden_state"] = "fix_logs"  # only a feature can reach further back
+        steps["hidden_state"] = "fix_logs"  # only a feature can reach further back
+        step = steps["hidden_state"]
     first = next((each for each in reasons if each.blocks and steps[each.code] == step), None)
     return NextStep(code=step, text=_advice(step, first), reason=first.code if first else None)
 

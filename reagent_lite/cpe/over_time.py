@@ -34,7 +34,7 @@ class _Series:
     def latest(self, share: float) -> Bools:
         """About this share of the weight. Items of one time stay together."""
         times, cumulative = self._cumulative_weight()
-        return self.time > times[np.abs(cumulative - (1 - share)).argmin()]
+        return self.time > float(times[np.abs(cumulative - (1 - share)).argmin()])
 
     def periods(self, count: int) -> list[Bools]:
         """Up to `count` periods of about equal weight."""
