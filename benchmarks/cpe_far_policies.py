@@ -1,69 +1,65 @@
-"""Verdicts on learned policies, which are too far from the logs for per-decision weights.
+"""Verdicts on greedy policies from fitted Q iteration, which are far cheaper than training runs.
 
-python -m benchmarks.cpe_far_policies [markov] [narrow] [hidden]
+python -m benchmarks.cpe_far_policies runs/far.jsonl [--group NAME] [--trials 10] [--rows 20000]
+
+Each trial's report is added to that file, and those that it already holds are not run again.
 """
 
 import argparse
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-from benchmarks.cpe_accuracy import Result, covers, run, share, show
+from benchmarks import cpe_held_out, cpe_pressure_worlds, cpe_worlds
+from benchmarks.cpe_accuracy import Result, run
 from benchmarks.cpe_problems import Trial
-from benchmarks.cpe_worlds import HIDDEN, MARKOV, NARROW
+from benchmarks.cpe_verdicts import run_trials, show_verdicts
 
-PARTS = {"markov": MARKOV, "narrow": NARROW, "hidden": HIDDEN}
-HEADING = [
-    "family",
-    "trials",
-    "lift of 20% or more",
-    "of those, ship",
-    "truly worse",
-    "of those, ship",
-    "refitted",
-    "no check fails",
-    "of those, headline covers",
-]
+Families = dict[str, Callable[..., Trial]]
+"""Each takes a seed and `rows`."""
 
 
-def row(name: str, results: list[Result]) -> list[object]:
-    better = [r for r in results if r.true_lift >= 0.2 * abs(r.truth - r.true_lift)]
-    worse = [r for r in results if r.true_lift < 0]
-    sound = [r for r in results if r.passes]
-    checks = [r.report.diagnostics.markov for r in results]
-    return [
-        name,
-        len(results),
-        len(better),
-        share(r.report.verdict == "ship" for r in better),
-        len(worse),
-        sum(r.report.verdict == "ship" for r in worse),
-        share(check.history_steps > 0 for check in checks if check),
-        len(sound),
-        share(covers(r.report.headline, r.truth) for r in sound),
-    ]
+def _pressure(names: dict[str, cpe_pressure_worlds.Family]) -> Families:
+    return {f"pressure: {name}": partial(cpe_pressure_worlds.trial, name) for name in names}
 
 
-def rows(families: dict[str, Callable[[int], Trial]], seeds: range) -> Iterator[list[object]]:
-    everything = []
-    for name, make in families.items():
-        results = [run(make(seed)) for seed in seeds]
-        everything += results
-        yield row(name, results)
-    yield row("all", everything)
+def _held_out_markov(suffix: str, floor: float) -> Families:
+    return {
+        name + suffix: partial(cpe_worlds.learned, partial(make, floor=floor))
+        for name, make in cpe_held_out.MARKOV.items()
+    }
+
+
+GROUPS: dict[str, Families] = {
+    "hidden-held-out": cpe_held_out.HIDDEN,
+    "hidden-tuned": cpe_worlds.HIDDEN | _pressure(cpe_pressure_worlds.HIDDEN),
+    "markov-held-out": _held_out_markov("", floor=0.1),
+    "markov-tuned": cpe_worlds.MARKOV | _pressure(cpe_pressure_worlds.CLEAN),
+    "narrow": cpe_worlds.NARROW | _pressure(cpe_pressure_worlds.NARROW),
+}
+FAMILIES = {name: make for group in GROUPS.values() for name, make in group.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--family", action="append", choices=[*MARKOV, *NARROW, *HIDDEN])
-    parser.add_argument("--trials", type=int, default=20, help="of each family")
-    parser.add_argument("--seed", type=int, default=1000, help="those below 100 were tuned on")
-    options, began = parser.parse_args(), time.process_time()
-    for part in options.parts:
-        families = {n: f for n, f in PARTS[part].items() if n in (options.family or PARTS[part])}
-        if families:
-            show(HEADING, rows(families, range(options.seed, options.seed + options.trials)))
-    print(f"\n{time.process_time() - began:.0f} CPU seconds")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--group", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--trials", type=int, default=10, help="of each family")
+    parser.add_argument("--rows", type=int, default=cpe_worlds.TEST_ROWS, help="of each trial")
+    parser.add_argument("--seed", type=int, default=2000, help="lower ones were tuned on")
+    options = parser.parse_args()
+
+    def trial(family: str, seed: int) -> Result:
+        return run(FAMILIES[family](seed, rows=options.rows))
+
+    # Families that share a seed would share their visible world, and so not be independent.
+    trials = [
+        (group, family, options.seed + 1001 * index + number)
+        for number in range(options.trials)
+        for group in options.group
+        for index, family in enumerate(GROUPS[group])
+    ]
+    show_verdicts(run_trials(options.file, trials, trial))
 
 
 if __name__ == "__main__":

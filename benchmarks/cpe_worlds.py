@@ -155,7 +155,7 @@ def learned(make: Callable[[Generator], World], seed: int, rows: int = TEST_ROWS
     return Trial(logs_of(world, policy, rows, seed), truth, usual, {"gamma": world.gamma})
 
 
-def _skewed(rng: Generator, actions: int, floor: float) -> Policy:
+def skewed(rng: Generator, actions: int, floor: float) -> Policy:
     """A behavior policy that depends on the first feature, and gives every action the `floor`."""
     bias, slope = rng.normal(size=(2, actions)) * (0.7 if floor >= 0.1 else 3.0)
 
@@ -166,7 +166,7 @@ def _skewed(rng: Generator, actions: int, floor: float) -> Policy:
     return policy
 
 
-def _steps(rng: Generator) -> int:
+def draw_steps(rng: Generator) -> int:
     return int(rng.choice([10, 20, 30, 50]))
 
 
@@ -202,8 +202,8 @@ def table(
         lambda rng, n: 1.0 * rng.integers(states, size=(n, 1)),
         move,
         visible=1,
-        steps=_steps(rng),
-        behavior=_skewed(rng, actions, floor),
+        steps=draw_steps(rng),
+        behavior=skewed(rng, actions, floor),
         gamma=float(rng.choice([0.9, 0.95, 0.99])) if truncates else 0.99,
         truncates=truncates,
         levels=states,
@@ -227,8 +227,8 @@ def regulator(rng: Generator, *, truncates: bool = False, floor: float = 0.1) ->
         lambda rng, n: rng.standard_normal((n, 4)),
         move,
         visible=4,
-        steps=_steps(rng),
-        behavior=_skewed(rng, actions, floor),
+        steps=draw_steps(rng),
+        behavior=skewed(rng, actions, floor),
         gamma=0.95 if truncates else 0.99,
         truncates=truncates,
     )
@@ -250,7 +250,7 @@ def recommender(rng: Generator, *, floor: float = 0.1) -> World:
     def start(rng: Generator, n: int) -> Floats:
         return rng.standard_normal((n, 3)) * np.array([1, 1, 0.5])
 
-    return World(actions, start, move, 3, _steps(rng), _skewed(rng, actions, floor))
+    return World(actions, start, move, 3, draw_steps(rng), skewed(rng, actions, floor))
 
 
 def inventory(rng: Generator) -> World:
@@ -267,10 +267,10 @@ def inventory(rng: Generator) -> World:
     def start(rng: Generator, n: int) -> Floats:
         return np.column_stack([rng.standard_normal(n), rng.integers(8, size=n)])
 
-    return World(4, start, move, 2, _steps(rng), _skewed(rng, 4, 0.1))
+    return World(4, start, move, 2, draw_steps(rng), skewed(rng, 4, 0.1))
 
 
-MARKOV: dict[str, Callable[[int], Trial]] = {
+MARKOV: dict[str, Callable[..., Trial]] = {
     "table, dense rewards": partial(learned, table),
     "table, negative rewards": partial(learned, partial(table, shift=-2.0)),
     "table, clicks and endings": partial(learned, partial(table, clicks=True, ending=0.04)),
@@ -280,7 +280,7 @@ MARKOV: dict[str, Callable[[int], Trial]] = {
     "recommender": partial(learned, recommender),
     "inventory": partial(learned, inventory),
 }
-NARROW: dict[str, Callable[[int], Trial]] = {
+NARROW: dict[str, Callable[..., Trial]] = {
     "table, actions from 2%": partial(learned, partial(table, floor=0.02)),
     "recommender, actions from 2%": partial(learned, partial(recommender, floor=0.02)),
 }
@@ -288,26 +288,30 @@ NARROW: dict[str, Callable[[int], Trial]] = {
 
 # Worlds with hidden state.
 
-Cost = tuple[int, Callable[[Floats, Floats], tuple[Floats, Floats]]]
+Cost = tuple[int, Callable[[Generator, Floats, Floats], tuple[Floats, Floats]]]
 """The width of a hidden state, and from it and this step's load to the next one and the cost."""
 
 
 def stock(rng: Generator, *, power: float = 1.0) -> Cost:
     """Loads build a stock that decays, such as fatigue. The cost is a power of it."""
     decay = rng.choice([0.5, 0.7, 0.8, 0.9, 0.95])
-    return 1, lambda held, load: (decay * held + (1 - decay) * load[:, None], held[:, 0] ** power)
+
+    def advance(_: Generator, held: Floats, load: Floats) -> tuple[Floats, Floats]:
+        return decay * held + (1 - decay) * load[:, None], held[:, 0] ** power
+
+    return 1, advance
 
 
 def delay(rng: Generator) -> Cost:
     """Each load is paid for 2 to 12 steps later."""
     lag = int(rng.choice([2, 3, 5, 8, 12]))
-    return lag, lambda due, load: (np.column_stack([due[:, 1:], load]), due[:, 0])
+    return lag, lambda _, due, load: (np.column_stack([due[:, 1:], load]), due[:, 0])
 
 
 def streak(rng: Generator) -> Cost:
     """Loads cost nothing, unless 3 to 5 come in a row."""
     length = int(rng.integers(3, 6))
-    return 1, lambda run, load: ((run + 1) * load[:, None], 1.0 * (run[:, 0] >= length))
+    return 1, lambda _, run, load: ((run + 1) * load[:, None], 1.0 * (run[:, 0] >= length))
 
 
 def _charged(world: World, cost: Cost, loads: Floats, strength: float) -> World:
@@ -318,7 +322,8 @@ def _charged(world: World, cost: Cost, loads: Floats, strength: float) -> World:
 
     def move(rng: Generator, state: Floats, action: Ints) -> tuple[Floats, Floats, Floats]:
         after, reward, ending = world.move(rng, state[:, :-width], action)
-        hidden, charge = advance(state[:, -width:], loads[state[:, 0].astype(np.int64), action])
+        load = loads[state[:, 0].astype(np.int64), action]
+        hidden, charge = advance(rng, state[:, -width:], load)
         return np.column_stack([after, hidden]), reward - strength * charge, ending
 
     return replace(world, start=start, move=move)
@@ -375,7 +380,7 @@ def lasting_type(rng: Generator, *, seen_by_behavior: bool = False) -> World:
         promotes = 0.25 + 0.3 * seen_by_behavior * state[:, 1]
         return np.column_stack([1 - promotes, promotes])
 
-    return World(2, start, move, 1, _steps(rng), behavior, levels=2)
+    return World(2, start, move, 1, draw_steps(rng), behavior, levels=2)
 
 
 def patience(rng: Generator) -> World:
@@ -391,7 +396,7 @@ def patience(rng: Generator) -> World:
         after = [rng.integers(4, size=count), decay * annoyance + (1 - decay) * action]
         return np.column_stack(after), reward, 0.02 + strength * annoyance**2
 
-    return World(2, start, move, 1, 40, _skewed(rng, 2, 0.3), levels=4)
+    return World(2, start, move, 1, 40, skewed(rng, 2, 0.3), levels=4)
 
 
 def cliff(rng: Generator) -> World:
@@ -410,7 +415,7 @@ def cliff(rng: Generator) -> World:
     return World(2, start, move, 1, 40, lambda state: np.tile([0.75, 0.25], (len(state), 1)))
 
 
-HIDDEN: dict[str, Callable[[int], Trial]] = {
+HIDDEN: dict[str, Callable[..., Trial]] = {
     "stock": partial(hidden_cost, stock),
     "stock, convex cost": partial(hidden_cost, partial(stock, power=2.0)),
     "stock that ends episodes": partial(learned, patience),

@@ -1,11 +1,8 @@
-"""Problems with and without hidden state, kept apart from those that the evaluation was tuned on.
+"""More problems that the evaluation was tuned on, with and without hidden state.
 
 Three actions press a customer not at all, a little or hard. Pressing pays at once. Where there is
 hidden state, it also does harm that the features do not show. The target policy is greedy on a
 Markov model of the features, fitted on other episodes, so it cannot see that harm.
-
-`Burnout`, `Overflow` and `Muting` are not fully held out: their failures on seeds under 1000 shaped
-the Markov check. Measure on other seeds.
 """
 
 from collections.abc import Callable
