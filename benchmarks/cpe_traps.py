@@ -48,6 +48,13 @@ def columns(name: str, trap: bool, seeds: range) -> list[object]:
     return [*cells, "-" if np.isnan(truth) else share(covers(r.lift, truth) for r in reports)]
 
 
+def row(name: str, seed: int, trials: int) -> list[object]:
+    if TRAPS[name](seed, True).training_logs is not None:
+        trials //= 4  # each one trains a policy
+    of_trap, of_twin = (range(seed, seed + max(count, 1)) for count in (trials, trials // 2))
+    return [f"`{name}`", *columns(name, True, of_trap), *columns(name, False, of_twin)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traps", nargs="*", default=list(TRAPS))
@@ -55,13 +62,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1000, help="those below 100 were tuned on")
     options, began = parser.parse_args(), time.process_time()
     logging.getLogger("reagent_lite").setLevel(logging.ERROR)
-    seeds = range(options.seed, options.seed + options.trials)
-    twins = seeds[: max(options.trials // 2, 1)]
-    rows = (
-        [f"`{name}`", *columns(name, True, seeds), *columns(name, False, twins)]
-        for name in options.traps
-    )
-    show(HEADING, rows)
+    show(HEADING, (row(name, options.seed, options.trials) for name in options.traps))
     print(f"\n{time.process_time() - began:.0f} CPU seconds")
 
 

@@ -148,7 +148,7 @@ def recurring_users(seed: int, trap: bool, column: str = "user_id") -> Case:
     """Sixty users, who differ in how they take to `new`. The truth is over all users."""
     rng, rows = np.random.default_rng(seed), 6_000
     new, segment = coin(rng, rows)
-    user, effect = rng.integers(60, size=rows), -0.04 if trap else 0.8
+    user, effect = rng.integers(60, size=rows), -0.01 if trap else 0.8
     reward = new * rng.normal(effect, 1, 60)[user] + rng.normal(0, 0.5, rows)
     return Case(table(new, reward, segment, **{column: [f"u{n}" for n in user]}), effect / 2)
 

@@ -23,7 +23,8 @@ def decision_ages(table: pa.Table, delays: FeedbackDelays) -> Floats:
     """The seconds that each row's feedback has had to come."""
     times = table["timestamp" if "timestamp" in table.column_names else "sequence_number"]
     micros = to_numpy(times.cast(pa.timestamp("us"), safe=False).cast(pa.int64()))
-    return np.nan_to_num(delays.as_of.timestamp() - micros / 1e6, nan=np.inf)
+    ages: Floats = np.nan_to_num(delays.as_of.timestamp() - micros / 1e6, nan=np.inf)
+    return ages
 
 
 def window_advice(delays: FeedbackDelays, youngest: float, oldest: float) -> str:

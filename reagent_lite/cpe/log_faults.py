@@ -32,7 +32,7 @@ def read_log_facts(dataset: Dataset, scored: Bools, in_memory: Bools) -> LogFact
 
 
 def check_logs(evidence: Evidence, facts: LogFacts | None, clock: Clock | None) -> list[Reason]:
-    reasons = []
+    reasons: list[Reason] = []
     if facts is None or facts.manifest.settings.get("logs.action_probability") is None:
         reasons += rounded_propensities(evidence)
     if clock:

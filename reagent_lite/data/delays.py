@@ -6,6 +6,7 @@ longer than the logs can show are extrapolated by an exponential tail.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -103,7 +104,8 @@ class Cohorts:
     def at_least(self, ages: Floats) -> Floats:
         """How many decisions are at least as old as each of these ages."""
         older = np.cumsum(self.decisions[::-1])[::-1] - self.decisions / 2
-        return np.interp(ages, self.age, older, left=self.decisions.sum())
+        found: Floats = np.interp(ages, self.age, older, left=self.decisions.sum())
+        return found
 
     def quantile(self, share: float) -> float:
         return _quantile(self.age, self.decisions, share)
@@ -198,6 +200,6 @@ def _quantile(rising: Floats, counts: Floats, share: float) -> float:
     return float(rising[np.searchsorted(np.cumsum(counts), share * counts.sum())])
 
 
-def _rounded(values: Floats) -> list[float]:
+def _rounded(values: Iterable[float]) -> list[float]:
     """To four digits, so that the manifest is short and both engines write the same."""
     return [float(f"{value:.4g}") for value in values]

@@ -14,13 +14,14 @@ work, `doubt_about_seen` says so.
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy.special import bdtrc
 
 from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of
 from reagent_lite.data.convert import episode_offsets, stable_hashes
@@ -43,8 +44,8 @@ _SAMPLE_ROWS = 10_000
 def record_seen(dataset: Dataset, chosen: Bools) -> bytes:
     """The content of a bundle's list of seen episodes."""
     if dataset.manifest.settings.get("one_step"):
-        rows = [variants[-1] for variants in _whole_rows(dataset, chosen)]
-        distinct = _distinct(np.concatenate([*rows, _NONE]))
+        whole = [variants[-1] for variants in _whole_rows(dataset, chosen)]
+        distinct = _distinct(np.concatenate([*whole, _NONE]))
         if len(distinct) >= 0.99 * chosen.sum():
             return _stored(distinct)
     records = [_NONE]
@@ -66,11 +67,11 @@ def find_seen(dataset: Dataset, stored: bytes, inputs: Schema | None = None) -> 
     """
     records, logged = _loaded(stored), dataset.manifest.table
     seen, same_id = _match(dataset, records, None)
-    # A run that continues another may have been trained on logs with more features than it uses,
-    # so the logs' own features are tried too.
-    if inputs and (_kinds(inputs.state_features), _kinds(inputs.action_features)) != tuple(
-        {name: kind == "text" for name, kind in types.items()}
-        for types in (logged.state_features, logged.action_features)
+    # The logs' own features are tried first, since a run that continues another may have been
+    # trained on logs with more features than it uses.
+    if inputs and not (
+        _are_logged_alike(inputs.state_features, logged.state_features)
+        and _are_logged_alike(inputs.action_features, logged.action_features)
     ):
         seen = seen | _match(dataset, records, inputs)[0]
     if dataset.manifest.settings.get("one_step"):
@@ -78,9 +79,9 @@ def find_seen(dataset: Dataset, stored: bytes, inputs: Schema | None = None) -> 
     return seen, int((same_id & ~seen).sum())
 
 
-def _kinds(features: Sequence[Feature]) -> dict[str, bool]:
-    """Whether each feature is text."""
-    return {feature.name: feature.kind == "text" for feature in features}
+def _are_logged_alike(features: Sequence[Feature], types: Mapping[str, str]) -> bool:
+    trained_as_text = {feature.name: feature.kind == "text" for feature in features}
+    return trained_as_text == {name: kind == "text" for name, kind in types.items()}
 
 
 def _match(dataset: Dataset, records: Hashes, inputs: Schema | None) -> tuple[Bools, Bools]:
@@ -136,9 +137,26 @@ def doubt_about_seen(dataset: Dataset, stored: bytes, inputs: Schema, seen: Bool
         low, high = _records_of(dataset.unit >> _ID_SHIFT, records)
         if (high > low).any():
             return "it was trained on whole episodes with these ids, and one_step takes them apart"
+    if one_step and (_lengths(records) == 1).all() and _holds_every_row(dataset, records, inputs):
+        return "the logs hold all the rows that it was trained on, in another order"
     if name := _shares_extremes(dataset, inputs):
         return f"the logs hold the very extremes of {name!r} that its training logs did"
     return None
+
+
+def _holds_every_row(dataset: Dataset, records: Hashes, inputs: Schema) -> bool:
+    """Whether each content is as frequent as in the records, though by chance many would not be.
+
+    Rows that often repeat are stored by their position, and so are not found once they move.
+    """
+    contents = 2**_CONTENT_BITS
+    stored = np.bincount((records & _CONTENT).astype(np.int64), minlength=contents)
+    logged = np.zeros(contents, dtype=np.int64)
+    for _, _, rows in _blocks(dataset, np.ones(len(dataset), dtype=bool), inputs):
+        logged += np.bincount((np.diff(rows) & _CONTENT).astype(np.int64), minlength=contents)
+    both = stored + logged
+    expected_shortfalls = bdtrc(both // 2, both, stored.sum() / both.sum()).sum()
+    return bool((logged >= stored).all() and expected_shortfalls > 7)  # so the chance is under 0.1%
 
 
 def _shares_extremes(dataset: Dataset, inputs: Schema) -> str | None:
@@ -179,7 +197,8 @@ def _records_of(ids: Hashes, records: Hashes) -> tuple[Ints, Ints]:
 
 
 def _lengths(records: Hashes) -> Ints:
-    return (records >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
+    lengths: Ints = (records >> np.uint64(_CONTENT_BITS)).astype(np.int64) & _LONGEST
+    return lengths
 
 
 def _seen_among(same_id: Bools, same_content: Bools, by_chance: int) -> Bools:
@@ -244,8 +263,10 @@ def _blocks(
 
 def _state_and_action_hashes(table: pa.Table, inputs: Schema | None) -> dict[str, Hashes]:
     return {
-        "state_features": _hashes(table["state_features"], inputs and inputs.state_features),
-        "action": _hashes(table["action"], inputs and inputs.action_features),
+        "state_features": _hashes(
+            table["state_features"], inputs.state_features if inputs else None
+        ),
+        "action": _hashes(table["action"], inputs.action_features if inputs else None),
     }
 
 

@@ -57,7 +57,8 @@ def summarize(
     )
     outlier = outlier_warning(engine, plan, positions, decades, counts.transitions)
     as_of = None if clock.as_of is None else EPOCH + timedelta(microseconds=clock.as_of)
-    delays, late = None, []
+    delays = None
+    late: list[str] = []
     if as_of and has_delays(plan):
         rows = tallies["feedback.rows_read"]
         delays, late = measure_delays(engine, plan, as_of, len(actions), rows)

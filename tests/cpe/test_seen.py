@@ -72,6 +72,19 @@ def test_changed_logs_are_found_or_doubted_and_fresh_ones_are_not(trained, form,
         assert outcome(changed(logs(seed=1)), *trained[form], FORMS[form]) == of_fresh
 
 
+def test_rows_that_repeat_are_doubted_in_another_order():
+    def coarse(seed):
+        frame = logs(seed).drop(columns=["mdp_id", "sequence_number", "state_features.y"])
+        return frame.round({"state_features.x": 0})
+
+    settings = FORMS["one step"]
+    with open_transitions(coarse(0), settings) as transitions:
+        dataset, chosen = Dataset(transitions), np.arange(ROWS) < 250
+        policy = record_seen(dataset, chosen), fit_normalization(dataset, chosen).inputs
+    assert outcome(coarse(0)[::-1], *policy, settings) == "doubt"
+    assert outcome(coarse(1), *policy, settings) == "new"
+
+
 def test_switching_one_step_does_not_hide_the_rows(trained):
     assert outcome(logs(), *trained["one step"], {}) == "seen"
     assert outcome(logs(), *trained["episodes"], {"one_step": True}) == "doubt"
