@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from reagent_lite.cpe.report import read_report as read_report
     from reagent_lite.errors import InputError as InputError
     from reagent_lite.errors import ModelError as ModelError
+    from reagent_lite.monitoring.report import LiveReport as LiveReport
     from reagent_lite.pipeline.collect import collect as collect
     from reagent_lite.pipeline.demo import demo as demo
     from reagent_lite.pipeline.evaluate import compare as compare
     from reagent_lite.pipeline.evaluate import evaluate as evaluate
     from reagent_lite.pipeline.export import export as export
     from reagent_lite.pipeline.inspect import inspect as inspect
+    from reagent_lite.pipeline.monitor import monitor as monitor
     from reagent_lite.pipeline.normalize import normalize as normalize
     from reagent_lite.pipeline.online import train_online as train_online
     from reagent_lite.pipeline.rollout import rollout as rollout
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Comparison": "cpe.report",
     "InputError": "errors",
+    "LiveReport": "monitoring.report",
     "ModelError": "errors",
     "Policy": "serving.policy",
     "Report": "cpe.report",
@@ -52,6 +55,7 @@ _MODULES = {
     "export": "pipeline.export",
     "inspect": "pipeline.inspect",
     "load_settings": "settings",
+    "monitor": "pipeline.monitor",
     "normalize": "pipeline.normalize",
     "read_report": "cpe.report",
     "rollout": "pipeline.rollout",

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from reagent_lite.arrays import Floats, offsets_of
 from reagent_lite.bundle.exploration import Exploration
-from reagent_lite.bundle.manifest import BundleManifest, is_bundle, write_bundle
+from reagent_lite.bundle.manifest import REFERENCE_FILE, BundleManifest, is_bundle, write_bundle
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
@@ -28,6 +29,7 @@ from reagent_lite.training.encoder import EncoderFactory, check_trainable, is_cl
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import Checkpoint
 from reagent_lite.training.policy import PolicyNetwork
+from reagent_lite.training.reference import reference_for
 from reagent_lite.training.run import Run, probe_of
 
 _OPSET = 18
@@ -51,7 +53,8 @@ def export_checkpoint(
         graph = to_onnx(policy)
     recipe, settings = run.plan.recipe(checkpoint.recipe), run.plan.settings
     with atomic_folder(output, is_bundle) as scratch:
-        manifest = write_bundle(
+        write = partial(
+            write_bundle,
             scratch,
             graph,
             inputs=run.plan.normalization.inputs,
@@ -63,8 +66,12 @@ def export_checkpoint(
             trained_on=run.plan.trained_on,
             seen=seen,
         )
+        manifest, bundle = write(), Bundle(scratch)
         if policy is not None:  # a stored graph was checked when it was made
-            check_export(policy, Bundle(scratch), *run.probe())
+            check_export(policy, bundle, *run.probe())
+        if files := run.reference_files():
+            files[REFERENCE_FILE] = reference_for(files[REFERENCE_FILE], bundle)
+            manifest = write(more_files=files)
     return manifest
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "policy.onnx"
 SEEN_FILE = "seen_episodes.npy"
+REFERENCE_FILE = "reference.npz"
+RARE_FILE = "rare_categories.npy"
 
 
 class TrainedOn(BaseModel):
@@ -95,13 +98,25 @@ def read_manifest(folder: Path) -> BundleManifest:
     raise newer_format(file, version, FORMAT_VERSION)
 
 
+def read_checked(folder: Path, manifest: BundleManifest, name: str) -> bytes:
+    """One of a bundle's files, checked against its manifest."""
+    file = folder / name
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    if checksum(content) != manifest.checksums.get(name):
+        raise InputError(f"{file} fails its checksum. Copy or export the bundle again.")
+    return content
+
+
 def is_bundle(folder: Path) -> bool:
     """Whether the folder holds a bundle and nothing else."""
     try:
         read_manifest(folder)
     except InputError:
         return False
-    return contents(folder) <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE}
+    return contents(folder) <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE, REFERENCE_FILE, RARE_FILE}
 
 
 def write_bundle(
@@ -116,8 +131,9 @@ def write_bundle(
     filter_threshold: float | None = None,
     trained_on: TrainedOn | None = None,
     seen: bytes | None = None,
+    more_files: Mapping[str, bytes] | None = None,
 ) -> BundleManifest:
-    files = {GRAPH_FILE: graph}
+    files = {GRAPH_FILE: graph, **(more_files or {})}
     if seen:
         files[SEEN_FILE] = seen
     manifest = BundleManifest(

@@ -21,9 +21,9 @@ from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import SquashedNormal, bcq_filter, probabilities
 from reagent_lite.bundle.manifest import (
     GRAPH_FILE,
-    checksum,
     find_bundle,
     model_version,
+    read_checked,
     read_manifest,
 )
 from reagent_lite.data.actions import Continuous
@@ -57,14 +57,7 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         """One of the bundle's files, checked against the manifest."""
-        file = self.folder / name
-        try:
-            content = file.read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-        if checksum(content) != self.manifest.checksums.get(name):
-            raise InputError(f"{file} fails its checksum. Copy or export the bundle again.")
-        return content
+        return read_checked(self.folder, self.manifest, name)
 
     def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
         """The graph's outputs: ragged like `choices`, or one row a state for continuous actions."""

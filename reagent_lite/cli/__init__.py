@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from reagent_lite.cli import environments, evaluation, features, logs, serving, training
+from reagent_lite.cli import environments, evaluation, features, logs, monitoring, serving, training
 from reagent_lite.cli.app import app
 from reagent_lite.console import show_progress
 from reagent_lite.errors import InputError, ModelError
 
-__all__ = ["environments", "evaluation", "features", "logs", "main", "serving", "training"]
+__all__ = ["environments", "evaluation", "features", "logs", "main", "monitoring", "serving", "training"]
 
 
 def main() -> None:

@@ -21,14 +21,14 @@ _MAX_LABEL = 24
 def intervals(report: Report) -> str:
     """Each estimate against the logged value."""
     headline = report.headline.estimator if report.headline else None
-    rows = [_Row("logged", report.logged, INK)]
+    rows = [Row("logged", report.logged, INK)]
     if report.baseline and report.baseline.name != "logged":
-        rows.append(_Row("baseline", report.baseline, INK))
+        rows.append(Row("baseline", report.baseline, INK))
     for name, each in report.estimates.items():
         if each:
             color = ACCENT if name == headline else MUTED
-            rows.append(_Row(name.upper(), each, color, hollow=name in report.caveats))
-    return inline(_forest_plot(rows, report.logged, "return of an episode"))
+            rows.append(Row(name.upper(), each, color, hollow=name in report.caveats))
+    return inline(forest_plot(rows, report.logged, "return of an episode"))
 
 
 def lifts(comparison: Comparison) -> str:
@@ -36,12 +36,12 @@ def lifts(comparison: Comparison) -> str:
     rows = []
     for name, report in comparison.candidates.items():
         if report.lift and report.headline:
-            label = _shortened(name, _MAX_LABEL)
+            label = shortened(name, _MAX_LABEL)
             color = ACCENT if name == comparison.best else INK
             rows.append(
-                _Row(label, report.lift, color, report.headline.estimator in report.caveats)
+                Row(label, report.lift, color, report.headline.estimator in report.caveats)
             )
-    return inline(_forest_plot(rows, Interval(value=0, low=0, high=0), "lift over the baseline"))
+    return inline(forest_plot(rows, Interval(value=0, low=0, high=0), "lift over the baseline"))
 
 
 def segments(report: Report) -> str:
@@ -49,31 +49,31 @@ def segments(report: Report) -> str:
     assert report.lift is not None
     features = list(dict.fromkeys(each.feature for each in report.segments))
     rows = [
-        _Row(
-            f"{_shortened(each.feature, 12)}: {_shortened(each.value, 16)}",
+        Row(
+            f"{shortened(each.feature, 12)}: {shortened(each.value, 16)}",
             each.lift,
             (ACCENT, INK)[features.index(each.feature) % 2],
         )
         for each in report.segments
         if each.lift
     ]
-    axes = _forest_plot(rows, report.lift, "lift over the baseline")
+    axes = forest_plot(rows, report.lift, "lift over the baseline")
     axes.axvline(0, color=MUTED, linewidth=0.8)
     return inline(axes)
 
 
-def _shortened(label: str, length: int) -> str:
+def shortened(label: str, length: int) -> str:
     return label if len(label) <= length else f"{label[: length - 1]}…"
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     label: str
     interval: Interval
     color: str
     hollow: bool = False
 
 
-def _forest_plot(rows: list[_Row], reference: Interval, quantity: str) -> Axes:
+def forest_plot(rows: list[Row], reference: Interval, quantity: str) -> Axes:
     """An arrow points to what lies beyond the axis."""
     # One wild estimate among the muted ones must not squeeze the others into a point.
     main = [reference, *(row.interval for row in rows if row.color != MUTED)]

@@ -367,7 +367,13 @@ class Report(Outcome, _Heading):
 
     def _repr_html_(self) -> str:
         # The summary shows even where a notebook's viewer removes frames.
-        return render("summary.html", report=self) + embed(_page(self))
+        return render("summary.html", report=self) + embed(self._page())
+
+    def _page(self) -> str:
+        from reagent_lite.cpe import plots  # matplotlib, which readers of a report do not need
+
+        template = "comparison.html" if isinstance(self, Comparison) else "report.html"
+        return render(template, report=self, plots=plots)
 
 
 class Comparison(Report):
@@ -391,7 +397,8 @@ def read_report(path: PathLike) -> Report:
         path: A `report.json`, or the folder that holds one.
 
     Returns:
-        The report. That of `compare` is a `Comparison`, which is a `Report` with more fields.
+        The report. That of `compare` is a `Comparison`, and that of `monitor` a `LiveReport`. Each
+        is a `Report` with more fields.
 
     Example:
         >>> rl.read_report("runs/first").verdict
@@ -401,7 +408,7 @@ def read_report(path: PathLike) -> Report:
     try:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] <= FORMAT_VERSION:
-            report = (Comparison if "candidates" in stored else Report).model_validate(stored)
+            report = _kind_of(stored).model_validate(stored)
             if report.next_step and report.next_step.deployment:
                 report.next_step._arms = deployment_file.read_arms(file.parent)
             return report
@@ -410,6 +417,14 @@ def read_report(path: PathLike) -> Report:
     except (ValueError, ValidationError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not a report. Run `reagent-lite evaluate` again.") from error
     raise newer_format(file, stored["format_version"], FORMAT_VERSION)
+
+
+def _kind_of(stored: dict[str, object]) -> type[Report]:
+    if "arms" in stored:
+        from reagent_lite.monitoring.report import LiveReport  # which builds on this module
+
+        return LiveReport
+    return Comparison if "candidates" in stored else Report
 
 
 def is_replaceable_report(folder: Path) -> bool:
@@ -424,7 +439,7 @@ def is_replaceable_report(folder: Path) -> bool:
 
 def write_report(folder: PathLike, report: Report, destination: Path) -> None:
     """Write the report's files into an existing folder, from which they move to `destination`."""
-    page, step = _page(report), report.next_step
+    page, step = report._page(), report.next_step
     if step and step.deployment and step.canary:
         share, version = step.canary.share, report.model_version
         if text := deployment_file.deployment_text(step._arms, share, version, destination):
@@ -435,13 +450,6 @@ def write_report(folder: PathLike, report: Report, destination: Path) -> None:
     (Path(folder) / HTML_FILE).write_text(page, encoding="utf-8")
 
 
-def _page(report: Report) -> str:
-    from reagent_lite.cpe import plots  # matplotlib, which readers of a report do not need
-
-    template = "comparison.html" if isinstance(report, Comparison) else "report.html"
-    return render(template, report=report, plots=plots)
-
-
 def print_report(report: Report) -> None:
     """Print the estimates, or the ranking of a comparison, with the verdict and its reasons."""
     source = report.diagnostics.propensities
@@ -449,11 +457,11 @@ def print_report(report: Report) -> None:
     results.print(f"Return of {report.episodes:,} episodes, gamma {report.gamma:g}, {about}")
     if isinstance(report, Comparison):
         ranked = report.candidates.items()
-        _print_table("lift", report, [(n, e.lift, e.verdict, n == report.best) for n, e in ranked])
+        print_table("lift", report, [(n, e.lift, e.verdict, n == report.best) for n, e in ranked])
         for name, each in ranked:
             _print_explanation(name, each.explanation)
-            _print_verdict(name, each)
-        _print_next_step(f"next step for {report.best}", report)
+            print_verdict(name, each)
+        print_next_step(f"next step for {report.best}", report)
         return
     headline = report.headline.estimator if report.headline else ""
     rows: list[_Row] = [("logged", report.logged, "", False)]
@@ -465,18 +473,18 @@ def print_report(report: Report) -> None:
     rows.append(("lift", report.lift, report.caveats.get(headline, ""), True))
     if report.over_time and (recent := report.over_time[-1].recent):
         rows.append(("recent lift", recent.lift, f"the latest {recent.share:.0%}", False))
-    _print_table("value", report, rows)
+    print_table("value", report, rows)
     _print_metrics(report)
     _print_explanation("The policy", report.explanation)
-    _print_verdict("verdict", report)
-    _print_next_step("next step", report)
+    print_verdict("verdict", report)
+    print_next_step("next step", report)
 
 
 _Row = tuple[str, Interval | None, str, bool]
 """A name, its interval, a remark, and whether the row is bold."""
 
 
-def _print_table(quantity: str, report: Report, rows: list[_Row]) -> None:
+def print_table(quantity: str, report: Report, rows: list[_Row]) -> None:
     table = Table(box=None, pad_edge=False)
     table.add_column(overflow="fold")
     for heading in (quantity, f"{100 * report.confidence:.4g}% interval"):
@@ -511,16 +519,16 @@ def _print_metrics(report: Report) -> None:
             remark = f"baseline {format_together(baseline.value, baseline.low, baseline.high)[0]}"
             rows.append((name, metric.per_decision.policy, remark, False))
     if rows:
-        _print_table("per decision", report, rows)
+        print_table("per decision", report, rows)
 
 
-def _print_next_step(label: str, report: Report) -> None:
+def print_next_step(label: str, report: Report) -> None:
     if report.next_step:
         results.print(f"{label}: {report.next_step.code}", style="bold")
         results.print(report.next_step.text, soft_wrap=True)
 
 
-def _print_verdict(label: str, report: Report) -> None:
+def print_verdict(label: str, report: Report) -> None:
     color = {"ship": "green", "hold": "yellow", "reject": "red"}[report.verdict]
     results.print(f"{label}: {report.verdict}", style=f"bold {color}")
     for reason in report.reasons:

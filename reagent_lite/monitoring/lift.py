@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reagent_lite.arrays import Bools, Floats
+from reagent_lite.arrays import Floats
 from reagent_lite.cpe.report import Interval
 from reagent_lite.monitoring.sequences import ALPHA, critical_value
 from reagent_lite.monitoring.trials import Trials
@@ -37,9 +37,12 @@ class Design:
         # The same units may go on earning for ever, so the sequence's clock counts decisions.
         self._information = float(self.weight @ decisions)
 
-    def units_in(self, arm: Bools) -> int:
-        """The units of these trials that have some in the other arm to be compared with."""
-        return int(np.count_nonzero(np.bincount(self.trials.unit[arm & (self.weight > 0)])))
+    @property
+    def units(self) -> tuple[int, int]:
+        """In the control and in the candidate: those with some in the other to be compared with."""
+        unit, treated, compared = self.trials.unit, self.trials.is_candidate, self.weight > 0
+        control, candidate = (np.bincount(unit[compared & arm]) for arm in (~treated, treated))
+        return int(np.count_nonzero(control)), int(np.count_nonzero(candidate))
 
     def centered(self, values: Floats) -> Floats:
         return values - self._mean(values)

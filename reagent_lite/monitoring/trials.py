@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints
-from reagent_lite.monitoring.traffic import Traffic, first_of_each
+from reagent_lite.monitoring.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,6 @@ def count_reassigned(traffic: Traffic) -> int:
     np.maximum.at(above, traffic.unit[~treated], traffic.share[~treated])
     np.minimum.at(below, traffic.unit[treated], traffic.share[treated])
     return int(np.count_nonzero(above >= below))
-
-
-def first_arms(traffic: Traffic) -> Bools:
-    """[units]: whether the unit's first decision was the candidate's."""
-    return traffic.is_candidate[first_of_each(traffic.unit)]
 
 
 def _highest_shares(traffic: Traffic) -> tuple[Floats, Floats]:

@@ -14,6 +14,8 @@ from reagent_lite.monitoring.lift import Design
 from reagent_lite.monitoring.maturity import UPLOAD_SECONDS
 from reagent_lite.monitoring.trials import count_reassigned
 
+LimitKind = Literal["guardrail", "ceiling"]
+
 _FRESH_EVIDENCE = 0.25  # the part of the evidence that a further step needs from the current share
 
 
@@ -21,7 +23,7 @@ _FRESH_EVIDENCE = 0.25  # the part of the evidence that a further step needs fro
 class Limit:
     """A guardrail or a ceiling, for a unit."""
 
-    kind: Literal["guardrail", "ceiling"]
+    kind: LimitKind
     metric: str
     size: float
     measurement: Measurement | None
@@ -47,10 +49,10 @@ class Limit:
 
 def limits(analysis: Analysis) -> list[Limit]:
     gate, scale = analysis.gate, analysis.episodes_per_unit
-    found = [("guardrail", gate.guardrails), ("ceiling", gate.ceilings)]
+    found: dict[LimitKind, dict[str, float]] = {"guardrail": gate.guardrails, "ceiling": gate.ceilings}
     return [
-        Limit(kind, name, size * scale, analysis.metric(name))  # type: ignore[arg-type]
-        for kind, sizes in found
+        Limit(kind, name, size * scale, analysis.metric(name))
+        for kind, sizes in found.items()
         for name, size in sizes.items()
     ]
 
@@ -143,19 +145,13 @@ def _assignment(analysis: Analysis) -> Iterator[Reason]:
 
 
 def _has_units(analysis: Analysis, design: Design | None = None) -> bool:
-    return min(_units(design or analysis.design)) >= analysis.gate.min_units
-
-
-def _units(design: Design) -> tuple[int, int]:
-    """In the control, and in the candidate."""
-    treated = design.trials.is_candidate
-    return design.units_in(~treated), design.units_in(treated)
+    return min((design or analysis.design).units) >= analysis.gate.min_units
 
 
 def _sample_size(analysis: Analysis) -> Iterator[Reason]:
     if _has_units(analysis):
         return
-    control, candidate = _units(analysis.design)
+    control, candidate = analysis.design.units
     text = (
         f"A verdict needs {analysis.gate.min_units} units in each arm, and {control:,} of the "
         f"control and {candidate:,} of the candidate can be compared so far."
@@ -288,7 +284,7 @@ def _fresh_evidence(analysis: Analysis, share: float, bar: float) -> Iterator[Re
     design, contrast = analysis.at_share(share)
     opening = f"The test as a whole favors the candidate, but at its current share of {share:.4g}"
     if contrast is None or not _has_units(analysis, design):
-        control, candidate = _units(design)
+        control, candidate = design.units
         text = (
             f"{opening} only {control:,} units of the control and {candidate:,} of the candidate "
             f"can be compared so far. A further step needs {analysis.gate.min_units} of each."

@@ -72,7 +72,7 @@ def evaluate(
     if (policy is None) == (target_column is None):
         raise InputError("Name one policy to evaluate: --policy BUNDLE or --target-column NAME.")
     settings = load_settings(settings)
-    with _claimed(output):
+    with claim_report(output):
         source = ColumnSource(str(target_column)) if policy is None else _source(policy, "policy")
         (assessment,) = _assess_logs(data, {source.name: source}, baseline, settings)
         if output is not None:
@@ -118,7 +118,7 @@ def compare(
         )
     settings = load_settings(settings)
     columns = [target_columns] if isinstance(target_columns, str) else target_columns
-    with _claimed(output):
+    with claim_report(output):
         named = [
             (str(name), _source(policy, f"candidate {name!r}", str(name)))
             for name, policy in (candidates or {}).items()
@@ -181,7 +181,7 @@ def check_candidate_names(names: Sequence[str]) -> None:
 
 
 @contextmanager
-def _claimed(output: PathLike | None) -> Iterator[None]:
+def claim_report(output: PathLike | None) -> Iterator[None]:
     """Refuse an unusable output before the work, and keep other commands off it meanwhile."""
     if output is None:
         yield

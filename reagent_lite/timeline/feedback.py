@@ -171,6 +171,7 @@ def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | No
         outcomes AS (
             SELECT decision_id, _first_position, {sums},
                 bool_or(_terminal) AS _feedback_terminal,
+                max(CASE WHEN _used THEN _time END) AS _feedback_time,
                 min(CASE WHEN _used THEN {marked_problem} END) AS _feedback_problem,
                 count(CASE WHEN _used THEN 1 END) AS _rows_used,
                 count(CASE WHEN NOT _used AND NOT _late THEN 1 END) AS _rows_superseded,

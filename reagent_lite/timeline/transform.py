@@ -1,6 +1,7 @@
 """What is taken from the episode rules' result: the columns to write, and the tallies."""
 
 from reagent_lite.timeline.decisions import decision_columns, metric_columns
+from reagent_lite.timeline.delays import has_delays
 from reagent_lite.timeline.dialect import Dialect
 from reagent_lite.timeline.engine import Output, Transform
 from reagent_lite.timeline.episodes import Clock, endings, episode_steps
@@ -59,6 +60,9 @@ def _transition_columns(plan: Plan, sql: Dialect) -> dict[str, str]:
     if plan.metrics:
         paid = {name: f"_paid{column}" for name, column in metric_columns(plan).items()}
         columns["metrics"] = sql.struct(paid)
+    if "arm" in plan.extras and has_delays(plan):  # a live test must wait for the slower arm
+        columns["feedback_time"] = sql.moment("_feedback_time")
+        columns["feedback_count"] = "coalesce(_rows_used + _rows_superseded, 0)"
     return columns | plan.extras
 
 

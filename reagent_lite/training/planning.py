@@ -33,6 +33,7 @@ from reagent_lite.training.recipes import (
     online_recipe,
     warm_start_recipe,
 )
+from reagent_lite.training.reference import sample_logs
 from reagent_lite.training.run import Draft, Run
 
 _log = logging.getLogger(__name__)
@@ -99,7 +100,8 @@ def plan_offline(
         ranks=group.size,
         buffer_rows=buffer,
     )
-    return Draft(plan, layered(manifest.settings, settings), sample, seen, initial_weights)
+    config, reference = layered(manifest.settings, settings), sample_logs(dataset, normalization.inputs)
+    return Draft(plan, config, sample, seen, initial_weights, reference)
 
 
 def plan_online(

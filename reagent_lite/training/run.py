@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from reagent_lite.arrays import Floats
-from reagent_lite.bundle.manifest import SEEN_FILE, checksum
+from reagent_lite.bundle.manifest import RARE_FILE, REFERENCE_FILE, SEEN_FILE, checksum
 from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError, newer_format, reporting_full_disk
@@ -56,6 +56,8 @@ class Draft:
     seen: bytes | None
     """The list of the episodes that the policy will have been trained or chosen on."""
     initial_weights: Tensors | None
+    reference_files: dict[str, bytes] = field(default_factory=dict)
+    """By name, what its bundles need so that drift can be measured."""
 
 
 def probe_of(sample: Episodes) -> tuple[Floats, Choices | None]:
@@ -102,7 +104,7 @@ class Run:
         """Write a new run, in place of any that the folder holds."""
         plan_json = draft.plan.model_dump_json(indent=2)
         states, choices = probe_of(draft.sample)
-        files = {}
+        files = dict(draft.reference_files)
         if draft.seen is not None:
             files[SEEN_FILE] = draft.seen
         if draft.initial_weights is not None:
@@ -157,16 +159,12 @@ class Run:
 
     def seen(self) -> bytes | None:
         """The list of the episodes that the policy was trained or chosen on, if it saw logs."""
-        if not self._has(SEEN_FILE):
-            return None
-        file = self._files / SEEN_FILE
-        try:
-            content = file.read_bytes()
-        except OSError as error:
-            raise _damaged(file, error) from error
-        if SEEN_FILE in self._checksums and checksum(content) != self._checksums[SEEN_FILE]:
-            raise _damaged(file, "it fails its checksum")
-        return content
+        return self._read_bytes(SEEN_FILE) if self._has(SEEN_FILE) else None
+
+    def reference_files(self) -> dict[str, bytes]:
+        """By name, the sample of the logs and their rare categories. An online run has neither."""
+        names = [name for name in (REFERENCE_FILE, RARE_FILE) if name in self._checksums]
+        return {name: self._read_bytes(name) for name in names}
 
     def initial_weights(self) -> Tensors | None:
         """The earlier run's weights that this one starts from, if any."""
@@ -283,6 +281,16 @@ class Run:
 
     def _has(self, name: str) -> bool:
         return name in self._checksums or (self._files / name).exists()
+
+    def _read_bytes(self, name: str) -> bytes:
+        file = self._files / name
+        try:
+            content = file.read_bytes()
+        except OSError as error:
+            raise _damaged(file, error) from error
+        if name in self._checksums and checksum(content) != self._checksums[name]:
+            raise _damaged(file, "it fails its checksum")
+        return content
 
     def _write(self, name: str, tensors: Tensors, text: str = "") -> None:
         file = self._files / name

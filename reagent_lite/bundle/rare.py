@@ -1,0 +1,23 @@
+"""The categories that were in the training logs, but too rare for an input of their own."""
+
+import io
+from collections.abc import Iterable
+from hashlib import blake2b
+
+import numpy as np
+
+
+def rare_key(field: str, feature: str, category: object) -> int:
+    """A hash, since a rare value may name a person. `field` is the request's."""
+    text = f"{field}\0{feature}\0{category}".encode(errors="replace")
+    return int.from_bytes(blake2b(text, digest_size=8).digest())
+
+
+def write_keys(keys: Iterable[int]) -> bytes:
+    file = io.BytesIO()
+    np.save(file, np.array(sorted(keys), dtype="<u8"))
+    return file.getvalue()
+
+
+def read_keys(content: bytes) -> frozenset[int]:
+    return frozenset(np.load(io.BytesIO(content)).tolist())
