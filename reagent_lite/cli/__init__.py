@@ -13,7 +13,16 @@ from reagent_lite.cli.app import app
 from reagent_lite.console import show_progress
 from reagent_lite.errors import InputError, ModelError
 
-__all__ = ["environments", "evaluation", "features", "logs", "main", "monitoring", "serving", "training"]
+__all__ = [
+    "environments",
+    "evaluation",
+    "features",
+    "logs",
+    "main",
+    "monitoring",
+    "serving",
+    "training",
+]
 
 
 def main() -> None:

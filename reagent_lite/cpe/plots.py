@@ -38,9 +38,7 @@ def lifts(comparison: Comparison) -> str:
         if report.lift and report.headline:
             label = shortened(name, _MAX_LABEL)
             color = ACCENT if name == comparison.best else INK
-            rows.append(
-                Row(label, report.lift, color, report.headline.estimator in report.caveats)
-            )
+            rows.append(Row(label, report.lift, color, report.headline.estimator in report.caveats))
     return inline(forest_plot(rows, Interval(value=0, low=0, high=0), "lift over the baseline"))
 
 
@@ -62,7 +60,7 @@ def segments(report: Report) -> str:
     return inline(axes)
 
 
-def shortened(label: str, length: int) -> str:
+def shortened(label: str, length: int = _MAX_LABEL) -> str:
     return label if len(label) <= length else f"{label[: length - 1]}…"
 
 

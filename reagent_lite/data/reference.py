@@ -163,7 +163,9 @@ def action_columns(features: list[Feature], encoded: Floats) -> dict[str, Column
         columns[f"action.{feature.name}"] = values
         if feature.categories is not None:
             codes = pa.array(values, from_pandas=True).cast(pa.int64())
-            columns[f"action.{feature.name}"] = pa.array([*feature.categories, "(rare)"]).take(codes)
+            columns[f"action.{feature.name}"] = pa.array([*feature.categories, "(rare)"]).take(
+                codes
+            )
     return columns
 
 

@@ -46,7 +46,9 @@ class Measurement:
 
 
 class Analysis:
-    def __init__(self, traffic: Traffic, settings: Settings, earlier: Earlier | None = None) -> None:
+    def __init__(
+        self, traffic: Traffic, settings: Settings, earlier: Earlier | None = None
+    ) -> None:
         self.traffic, self.gate = traffic, settings.gate
         self._earlier = earlier or Earlier()
         self.assigned = find_trials(traffic)
@@ -104,9 +106,9 @@ class Analysis:
         begins[self.traffic.first_rows] = 1
         begins[self.trials.first_row] = 1
         counted = (begins * self.maturity.counted)[self.trials.rows]
-        at_own_share = self.traffic.share[self.trials.rows] == self.trials.share[
-            self.trials.trial_of_row
-        ]
+        at_own_share = (
+            self.traffic.share[self.trials.rows] == self.trials.share[self.trials.trial_of_row]
+        )
         episodes = np.bincount(self.trials.trial_of_row, counted * at_own_share, len(self.trials))
         weight = self.design.weight * control
         return round(float(np.average(episodes, weights=weight)), 6) if weight.any() else 1.0

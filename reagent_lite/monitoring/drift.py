@@ -53,7 +53,9 @@ def measure_drift(checks: list[tuple[Reference, str, Requests]]) -> dict[str, Dr
     for reference, role, requests in checks:
         for bins, codes in zip(reference.header.columns, reference.codes.T, strict=True):
             if bins.role == role and bins.name in requests.columns:
-                weight = reference.weight * reference.ratio if role == "reward" else reference.weight
+                weight = (
+                    reference.weight * reference.ratio if role == "reward" else reference.weight
+                )
                 training = _Rows(codes, reference.unit, reference.step, weight)
                 found.append((bins.name, _column_drift(bins, training, requests)))
     taken = {name for name, drift in found if drift.role != "feature"}
@@ -62,7 +64,9 @@ def measure_drift(checks: list[tuple[Reference, str, Requests]]) -> dict[str, Dr
         if drift.p_value is not None:
             drift.p_value = min(drift.p_value * len(found), 1.0)
             drift.drifted = drift.p_value < ALPHA
-        by_name[f"state_features.{name}" if drift.role == "feature" and name in taken else name] = drift
+        by_name[f"state_features.{name}" if drift.role == "feature" and name in taken else name] = (
+            drift
+        )
     return by_name
 
 

@@ -153,7 +153,9 @@ class ServiceLog:
             features=features,
             metrics=metrics,
             # A stray resend does not make feedback in several parts the rule.
-            feedback_repeats=bool(np.sum(self.numbers("feedback_count")[rows] > 1) > len(rows) / 500),
+            feedback_repeats=bool(
+                np.sum(self.numbers("feedback_count")[rows] > 1) > len(rows) / 500
+            ),
         )
 
     def _feature_bins(self) -> Codes:

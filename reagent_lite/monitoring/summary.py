@@ -33,7 +33,10 @@ _MANY_FALLBACKS, _MANY_SPLIT_EPISODES = 0.01, 0.05
 _STEPS: dict[str, tuple[StepCode, str]] = {
     **dict.fromkeys(
         ["sample_ratio_mismatch", "inconsistent_arms", "arms_differed_before", "split_episodes"],
-        ("fix_logs", "Do not ramp. Correct the cause, and start again under a new experiment name."),
+        (
+            "fix_logs",
+            "Do not ramp. Correct the cause, and start again under a new experiment name.",
+        ),
     ),
     "unknown_metric": ("fix_logs", "Correct the metric's name, or send it in the feedback."),
     "no_candidate": ("canary", "To test a policy, add it to a deployment as the candidate."),
@@ -306,7 +309,9 @@ def _drift(
         checks.append((reference, "action", requests(rows, columns)))
     delays = log.manifest.feedback_delays
     if delays is not None:  # without any feedback there is no reward to compare
-        due = min(analysis.maturity.feedback.time, log.now - (settings.feedback.window or delays.window))
+        due = min(
+            analysis.maturity.feedback.time, log.now - (settings.feedback.window or delays.window)
+        )
         rows = own[traffic.time[own] <= due][-max(WINDOWS) :]
         checks.append((reference, "reward", requests(rows, {"reward": traffic.reward[rows]})))
     return measure_drift(checks)

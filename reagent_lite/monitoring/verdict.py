@@ -49,7 +49,10 @@ class Limit:
 
 def limits(analysis: Analysis) -> list[Limit]:
     gate, scale = analysis.gate, analysis.episodes_per_unit
-    found: dict[LimitKind, dict[str, float]] = {"guardrail": gate.guardrails, "ceiling": gate.ceilings}
+    found: dict[LimitKind, dict[str, float]] = {
+        "guardrail": gate.guardrails,
+        "ceiling": gate.ceilings,
+    }
     return [
         Limit(kind, name, size * scale, analysis.metric(name))
         for kind, sizes in found.items()

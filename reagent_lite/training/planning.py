@@ -100,7 +100,10 @@ def plan_offline(
         ranks=group.size,
         buffer_rows=buffer,
     )
-    config, reference = layered(manifest.settings, settings), sample_logs(dataset, normalization.inputs)
+    config, reference = (
+        layered(manifest.settings, settings),
+        sample_logs(dataset, normalization.inputs),
+    )
     return Draft(plan, config, sample, seen, initial_weights, reference)
 
 

@@ -37,7 +37,9 @@ _LAGS, _FOLLOWS_ALPHA = 4, 0.01
 
 def sample_logs(dataset: Dataset, inputs: Schema) -> dict[str, bytes]:
     """The files for a new run, by name."""
-    rows = int(np.clip(dataset.rows_that_fit(1.0) / (1 + inputs.history_steps), _MIN_ROWS, _MAX_ROWS))
+    rows = int(
+        np.clip(dataset.rows_that_fit(1.0) / (1 + inputs.history_steps), _MIN_ROWS, _MAX_ROWS)
+    )
     table = dataset.read(dataset.sample(np.ones(len(dataset), dtype=bool), rows))
     episodes = to_episodes(table, inputs)
     columns = feature_columns(table["state_features"], inputs.state_features)
@@ -141,7 +143,9 @@ def _earlier_ratios(ratio: Floats, step: Ints) -> Floats:
 def _depends_on(statistics: Floats, earlier: Floats, weight: Floats, logged: Reference) -> bool:
     """Whether a column goes with the earlier actions. Those were random, so then they moved it."""
     counts = np.bincount(logged.step, weight).clip(1e-12)[:, None]
-    centered = statistics - (sum_by(logged.step, statistics * weight[:, None]) / counts)[logged.step]
+    centered = (
+        statistics - (sum_by(logged.step, statistics * weight[:, None]) / counts)[logged.step]
+    )
     scores = sum_by(logged.unit, centered * (earlier * weight)[:, None])
     errors = np.sqrt(np.square(scores).sum(axis=0)) + 1e-9
     critical = -ndtri(_FOLLOWS_ALPHA / 2 / statistics.shape[1])
