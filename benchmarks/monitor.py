@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from benchmarks.cpe_accuracy import show
+from benchmarks.monitor_drift import drift_rows
 from benchmarks.monitor_tests import DAY, LiveTest, World, clicks, losses, revenue
 from reagent_lite.monitoring.analysis import Analysis
 from reagent_lite.monitoring.verdict import judge
@@ -144,6 +145,7 @@ PARTS = {
     "null": (null_rows, 125, ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"]),
     "power": (power_rows, 300, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
     "harm": (harm_rows, 100, ["harm", "trials", "rolled back", "ever raised", "units exposed"]),
+    "drift": (drift_rows, 200, ["requests", "trials", "any false alarm", "shift found"]),
 }
 
 

@@ -137,7 +137,7 @@ class Reference:
 
 
 def feature_columns(structs: Any, features: list[Feature]) -> dict[str, Column]:
-    """Each feature of a column of structs: text as it was logged, and numbers as a model takes them.
+    """Each feature of a column of structs: text as it was logged, and numbers as encoded.
 
     Text is not encoded, since a vocabulary keeps the values that were common by chance in training.
     """

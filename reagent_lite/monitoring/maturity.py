@@ -37,7 +37,7 @@ class Cutoff:
     time: float = math.inf
     """What began after this is too young."""
     is_open_ended: bool = False
-    """Rewards still come for the oldest, so the log cannot show how long to wait, and none is cut."""
+    """Rewards still come for the oldest, so the log cannot show how long to wait."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def _longest_wait(accrual: _Accrual) -> float:
 
 
 def _cutoff_by_flags(accrual: _Accrual) -> float | None:
-    """When open items begin to pile up. None unless some arm's oldest items are nearly all closed."""
+    """When open items begin to pile up. None unless nearly all of an arm's oldest are closed."""
     arms = []
     for arm in (accrual.is_candidate, ~accrual.is_candidate):
         items = np.flatnonzero(arm & (accrual.start <= accrual.now))
@@ -158,7 +158,7 @@ def _cutoff_by_flags(accrual: _Accrual) -> float | None:
         return None
     cutoff = math.inf
     for start, is_open, abandoned in arms:
-        # Some stay open for good. An arm with most of its oldest open is just slower than the other.
+        # Some stay open for good. An arm with most of its oldest open is just the slower one.
         usual = 0.02 + (1.5 * abandoned if abandoned < 0.5 else 0.0)
         excess = np.append(0.0, np.cumsum(is_open - usual))
         change = int(excess.argmin())

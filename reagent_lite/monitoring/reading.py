@@ -21,6 +21,7 @@ from reagent_lite.monitoring.experiment import Experiment
 from reagent_lite.monitoring.maturity import measure_waits
 from reagent_lite.monitoring.traffic import Traffic
 from reagent_lite.output import PathLike, scratch_folder
+from reagent_lite.serving.deployment import CALLER
 from reagent_lite.settings import Settings, layered
 from reagent_lite.timeline import Transitions, build_timeline
 
@@ -49,7 +50,7 @@ class ServiceLog:
         if as_of := settings.feedback.as_of:
             self.now = (as_of if as_of.tzinfo else as_of.replace(tzinfo=UTC)).timestamp()
         self._episode = owners_of(episode_offsets(table))
-        # The service assigns each request by its own unit_id, which an episode's rows may not share.
+        # The service assigns each request by its own unit_id, which may vary within an episode.
         units = table["mdp_id"]
         if "unit_id" in table.column_names:
             units = pc.coalesce(table["unit_id"], units)
@@ -110,7 +111,8 @@ class ServiceLog:
         """The experiment's rows since its arms last held other models than they do now."""
         in_time = self._time <= self.now
         if experiment.deployment is None:
-            kept = self.equals("model_version", experiment.control.version) & in_time
+            fell_back = self.equals("model_version", CALLER) & self._is_same_experiment
+            kept = (self.equals("model_version", experiment.control.version) | fell_back) & in_time
             self.left_out = {"other_models": int((~kept).sum())}
             return kept
         named = self._is_same_experiment & in_time
@@ -192,7 +194,7 @@ class ServiceLog:
 
 @contextmanager
 def read_log(log_dir: PathLike, experiment: Experiment, settings: Settings) -> Iterator[ServiceLog]:
-    """Run the timeline on the folder, so that rewards and episodes mean what they do in training."""
+    """Run the timeline on the folder, so that rewards and episodes are as in training."""
     for_timeline = settings
     if settings.feedback.window and not settings.feedback.as_of:
         # Young decisions are kept, since drift and the sample ratio need no feedback.

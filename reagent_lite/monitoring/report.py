@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from reagent_lite.console import results
 from reagent_lite.cpe.report import (
@@ -114,7 +114,7 @@ class LiveReport(Report):
     predicted: Prediction | None
     drift: dict[str, Drift]
     applied: Change | None = None
-    changes: list[Change] = []
+    changes: list[Change] = Field(default_factory=list)
     """The record of this experiment, oldest first."""
 
     @property

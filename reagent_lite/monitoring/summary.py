@@ -16,6 +16,7 @@ from reagent_lite.data.schema import Schema
 from reagent_lite.monitoring.analysis import Analysis, Measurement
 from reagent_lite.monitoring.drift import WINDOWS, Requests, measure_drift
 from reagent_lite.monitoring.experiment import Experiment
+from reagent_lite.monitoring.maturity import UPLOAD_SECONDS
 from reagent_lite.monitoring.prediction import compare_with
 from reagent_lite.monitoring.ramp import next_share
 from reagent_lite.monitoring.reading import ServiceLog
@@ -307,14 +308,21 @@ def _drift(
             encoded = encode_features(actions, inputs.action_features)
             columns = action_columns(inputs.action_features, encoded)
         checks.append((reference, "action", requests(rows, columns)))
-    delays = log.manifest.feedback_delays
-    if delays is not None:  # without any feedback there is no reward to compare
-        due = min(
-            analysis.maturity.feedback.time, log.now - (settings.feedback.window or delays.window)
-        )
-        rows = own[traffic.time[own] <= due][-max(WINDOWS) :]
+    if log.manifest.counts.feedback.get("used"):  # without feedback there is no reward to compare
+        rows = own[traffic.time[own] <= _rewards_due(log, analysis, settings)][-max(WINDOWS) :]
         checks.append((reference, "reward", requests(rows, {"reward": traffic.reward[rows]})))
     return measure_drift(checks)
+
+
+def _rewards_due(log: ServiceLog, analysis: Analysis, settings: Settings) -> float:
+    """The time up to which the decisions have their feedback, whichever action they took."""
+    due, delays = analysis.maturity.feedback.time, log.manifest.feedback_delays
+    if settings.feedback.window or delays is None or not log.manifest.counts.without_feedback:
+        return due
+    length = log.now - analysis.traffic.time[0]
+    if length / 2 < delays.window and length < UPLOAD_SECONDS:
+        return due
+    return min(due, log.now - delays.window)
 
 
 def _no_diagnostics() -> base.Diagnostics:

@@ -30,7 +30,7 @@ class Trials:
     probability: Floats
     """[T]: of the candidate, given the arms that the unit had before."""
     rows: Ints
-    """[M]: decisions. One may count in two trials, if its episode began before a change of share."""
+    """[M]: decisions. One may count in two trials, if its episode spans a change of share."""
     trial_of_row: Ints
     row_weight: Floats
     """[M]: 1, or more where the decision also stands for those of units that changed arm."""

@@ -156,7 +156,7 @@ def _join_feedback(plan: Plan, sql: Dialect, amounts: list[str], as_of: int | No
         -- Among rows with the same feedback_id, or with none, the latest value of each column
         -- counts. So a row that gives only metrics leaves an earlier reward as it is.
         latest AS (
-            SELECT decision_id, _first_position, _late, _problem,
+            SELECT decision_id, _first_position, _late, _problem, _time,
                 row_number() OVER newest_first = 1 AS _newest,
                 {latest_values}
             FROM matched

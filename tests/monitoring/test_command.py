@@ -15,6 +15,7 @@ from reagent_lite.serving.deployment import read_deployment
 from tests.monitoring.logs import Log
 from tests.serving.bundles import discrete_bundle
 from tests.serving.deployments import InProcess, deploy
+from tests.serving.services import REQUEST
 
 FILE = """\
 experiment: spring  # salts the assignment
@@ -143,7 +144,8 @@ def test_fallbacks_count_for_the_arm_that_was_assigned(file):
             log.decisions[-1] |= {"fallback": "model_error", "model_version": "caller"}
         log.pay(rng.normal(-3 if failed else treated))
     report = rl.monitor(log.write(), deployment=file)
-    assert report.verdict == "reject" and report.lift.low < -1 < report.lift.high
+    assert codes(report)[0] == "lift_below_zero", report.reasons
+    assert report.lift.low < -1 < report.lift.high
     assert "fallbacks" in codes(report) and report.arms["candidate"].fallbacks > 50
 
 
@@ -181,7 +183,7 @@ def test_without_a_candidate_or_a_reference_it_says_so(file, tmp_path, served):
     if served == "caller":
         path = deploy(tmp_path, {"caller": True})
     worker = InProcess(path)
-    worker.batch([{"state_features": {"age": 3}, "default_action": "wait"}] * 40)
+    worker.batch([REQUEST | {"default_action": "wait"}] * 40)
     report = rl.monitor(worker.logs, tmp_path / "live", deployment=path)
     assert codes(report) == ["no_candidate", "drift_not_measured"]
     assert (report.lift, report.drift, report.arms["control"].units) == (None, {}, 40)

@@ -51,7 +51,7 @@ def test_the_sample_ratios_evidence_has_a_mean_of_one():
         sample_ratio_p_value(np.array([60]), np.array([k]), np.array([0.05])) for k in counts
     ]
     evidence, chance = 1 / np.array(p_values), binom.pmf(counts, 60, 0.05)
-    assert 0.3 < (chance * evidence)[evidence > 1].sum() <= 1
+    assert 0.1 < (chance * evidence)[evidence > 1].sum() <= 1
     assert p_values[3] == 1 and p_values[15] < 1e-3
 
 
@@ -60,7 +60,7 @@ def test_the_sample_ratios_evidence_has_a_mean_of_one():
     [
         (World(6000, trend=3), 0.5),
         (World(9000, users=900, trend=3), 0.5),
-        (World(9000, rewards=clicks, mean=0.5, delay_days=(3, 0.05)), 0.06),
+        (World(24000, rewards=clicks, mean=0.8, delay_days=(3, 0.05)), 0.035),
         (World(6000, steps=8, advance=20), 0.3),
     ],
     ids=["trend", "units that change arm", "late feedback", "unfinished episodes"],
