@@ -159,3 +159,11 @@ def test_online_training_keeps_the_history_from_one_rollout_to_the_next(tmp_path
     settings = QUICK | {"history.steps": 2, "online": online}
     rl.train_online("Recall-discrete-v0", tmp_path / "run", settings=settings)
     assert rl.rollout(tmp_path / "run", "Recall-discrete-v0", 50, greedy=True).mean_return == BEST
+
+
+@pytest.mark.slow
+def test_two_ranks_train_on_a_history(tmp_path):
+    logs = rl.collect("Recall-discrete-v0", 2000)
+    settings = QUICK | {"history.steps": 1, "training.device": "cpu"}
+    rl.train_offline(logs, tmp_path / "run", settings=settings, devices=2)
+    assert rl.rollout(tmp_path / "run", "Recall-discrete-v0", 50, greedy=True).mean_return == BEST
