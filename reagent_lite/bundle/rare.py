@@ -6,6 +6,10 @@ from hashlib import blake2b
 
 import numpy as np
 
+from reagent_lite.bundle.manifest import RARE_FILE
+from reagent_lite.bundle.runtime import Bundle
+from reagent_lite.errors import InputError
+
 
 def rare_key(field: str, feature: str, category: object) -> int:
     """A hash, since a rare value may name a person. `field` is the request's."""
@@ -19,5 +23,9 @@ def write_keys(keys: Iterable[int]) -> bytes:
     return file.getvalue()
 
 
-def read_keys(content: bytes) -> frozenset[int]:
-    return frozenset(np.load(io.BytesIO(content)).tolist())
+def read_keys(bundle: Bundle) -> frozenset[int]:
+    """Empty if the bundle has no such file, or lost it: only a metric depends on it."""
+    try:
+        return frozenset(np.load(io.BytesIO(bundle.read(RARE_FILE))).tolist())
+    except InputError:
+        return frozenset()

@@ -1,5 +1,6 @@
 """What is being served: a deployment file or a plain bundle, with each arm's model."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
 from reagent_lite.serving.deployment import CALLER, Arm, Deployment, bundle_path, read_deployment
 from reagent_lite.serving.watcher import is_deployment
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,11 @@ class ArmModel:
         """None for the caller, an online run, and a bundle from before there were references."""
         if not (self.folder and self.manifest and REFERENCE_FILE in self.manifest.checksums):
             return None
-        return Reference.from_bytes(read_checked(self.folder, self.manifest, REFERENCE_FILE))
+        try:
+            return Reference.from_bytes(read_checked(self.folder, self.manifest, REFERENCE_FILE))
+        except InputError as error:  # the verdict, which may be a rollback, does not need it
+            _log.warning("%s", error)
+            return None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ errors that name the field, anomalies to count, and a fast path for plain values
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import date
 from itertools import compress
@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from reagent_lite.bundle.rare import rare_key
 from reagent_lite.data.actions import Discrete, Parametric
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.data.values import (
@@ -43,7 +44,9 @@ from reagent_lite.serving.schemas import (
 )
 
 Features = dict[str, Any]
-Anomaly = tuple[Literal["missing", "unseen", "out_of_range", "unknown", "unlogged"], str, str]
+Anomaly = tuple[
+    Literal["missing", "rare", "unseen", "out_of_range", "unknown", "unlogged"], str, str
+]
 """A value that is served but counted: the metric, the request's field, the feature."""
 Fallback = Literal["model_error", "missing_features", "unknown_actions"]
 """Why a request's default action took the place of the model's."""
@@ -111,19 +114,21 @@ class RequestEncoder:
         self,
         state_features: Sequence[Feature],
         actions: "DiscreteActions | ParametricActions | ContinuousActions",
+        rare: Set[int] = frozenset(),
     ) -> None:
-        self.states = FeatureMapEncoder("state_features", state_features)
+        self.states = FeatureMapEncoder("state_features", state_features, rare=rare)
         self.actions = actions
 
     @classmethod
-    def for_model(cls, inputs: Schema) -> Self:
+    def for_model(cls, inputs: Schema, rare: Set[int] = frozenset()) -> Self:
+        """`rare` has the keys of the categories that training saw, but gave no input."""
         match inputs.action_space:
             case Discrete(names=names):
-                return cls(inputs.state_features, DiscreteActions(list(names)))
+                return cls(inputs.state_features, DiscreteActions(list(names)), rare)
             case Parametric(features=features):
-                return cls(inputs.state_features, ParametricActions(features))
+                return cls(inputs.state_features, ParametricActions(features, rare), rare)
             case _:
-                return cls(inputs.state_features, ContinuousActions())
+                return cls(inputs.state_features, ContinuousActions(), rare)
 
     def encode(self, request: ActRequest, may_lack_features: bool = False) -> EncodedRequest:
         """With `may_lack_features`, a state in which the model knows no feature is not refused."""
@@ -195,8 +200,10 @@ class DiscreteActions:
 
 
 class ParametricActions:
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self._encoder = FeatureMapEncoder("possible_actions", features, may_be_empty=True)
+    def __init__(self, features: Sequence[Feature], rare: Set[int] = frozenset()) -> None:
+        self._encoder = FeatureMapEncoder(
+            "possible_actions", features, may_be_empty=True, rare=rare
+        )
 
     def encode(
         self, candidates: list[Any] | None, anomalies: list[Anomaly]
@@ -230,13 +237,19 @@ class FeatureMapEncoder:
     """Encodes the features of a state, or of a candidate. An error's field is a feature's name."""
 
     def __init__(
-        self, field: str, features: Sequence[Feature], *, may_be_empty: bool = False
+        self,
+        field: str,
+        features: Sequence[Feature],
+        *,
+        may_be_empty: bool = False,
+        rare: Set[int] = frozenset(),
     ) -> None:
         self.features = features
         self.columns = {feature.name: column for column, feature in enumerate(features)}
         self.parents = {parent for name in self.columns for parent in _parents(name)}
         """The maps and lists that hold nested features: `user`, for the feature `user.age`."""
         self._field = field
+        self._rare = rare
         self._may_be_empty = may_be_empty
         self._encoders = [FeatureEncoder(feature) for feature in features]
         self._ranges = {
@@ -318,7 +331,8 @@ class FeatureMapEncoder:
             if not isinstance(value, str) and encoder.vocabulary.has_only_words:
                 problem = f"is a category and must be text, not {describe(raw)}."
                 raise RequestError(feature.name, problem)
-            anomalies.append(("unseen", self._field, feature.name))
+            is_rare = self._rare and rare_key(self._field, feature.name, logged) in self._rare
+            anomalies.append(("rare" if is_rare else "unseen", self._field, feature.name))
         return number, logged
 
     def flatten(self, raw: Any) -> Features:

@@ -50,6 +50,7 @@ _COUNTERS = {
     "feedback": ("feedback", [], "Feedback logged."),
     "errors": ("errors", ["route", "status"], "Requests answered with a 4xx or a 5xx."),
     "missing": ("missing_features", _FEATURE, "Known features that were absent or null."),
+    "rare": ("rare_categories", _FEATURE, "Categories too rare in training for their own input."),
     "unseen": ("unseen_categories", _FEATURE, "Categories that training did not see."),
     "out_of_range": ("out_of_range_features", _FEATURE, "Numbers outside the range of training."),
     "unknown": ("unknown_features", _FIELD, "Values of features that the model does not know."),

@@ -12,6 +12,7 @@ import numpy as np
 
 from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import SquashedNormal
+from reagent_lite.bundle.rare import read_keys
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.actions import Discrete
 from reagent_lite.data.choices import Choices
@@ -33,7 +34,7 @@ class Model:
         self.bundle = bundle
         self.manifest = bundle.manifest
         self.version = bundle.manifest.model_version
-        self.encoder = RequestEncoder.for_model(bundle.manifest.inputs)
+        self.encoder = RequestEncoder.for_model(bundle.manifest.inputs, read_keys(bundle))
         inputs = bundle.manifest.inputs
         self.history = HistoryEncoder(inputs) if inputs.history else None
         self._rng = np.random.default_rng(seed)

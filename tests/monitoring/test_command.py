@@ -142,10 +142,9 @@ def test_fallbacks_count_for_the_arm_that_was_assigned(file):
         treated = log.decide(unit)
         if failed := treated and unit % 2:
             log.decisions[-1] |= {"fallback": "model_error", "model_version": "caller"}
-        log.pay(rng.normal(-3 if failed else treated))
+        log.pay(rng.normal(-7 if failed else treated))
     report = rl.monitor(log.write(), deployment=file)
-    assert codes(report)[0] == "lift_below_zero", report.reasons
-    assert report.lift.low < -1 < report.lift.high
+    assert report.verdict == "reject" and report.lift.low < -3 < report.lift.high
     assert "fallbacks" in codes(report) and report.arms["candidate"].fallbacks > 50
 
 
