@@ -17,19 +17,16 @@ from reagent_lite.cpe.evidence import Claim, Evidence
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.late_feedback import decision_ages, window_advice
 from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import stress
+from reagent_lite.cpe.sensitivity import BEYOND_CHANCE, stress
 from reagent_lite.cpe.subgroups import within
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.delays import REWARD, format_duration
 from reagent_lite.data.encode import to_numpy
 from reagent_lite.settings import Settings
+from reagent_lite.settings.evaluation import Gate
 from reagent_lite.timeline import Manifest
 
 _SAMPLE_ROWS = 300_000
-_HARMLESS = 0.02  # the share of returns that may be missing before any episode is left out
-_TOLERATED = 0.01  # and the share that may be missing among the episodes that stay
-_MUST_STAY = 0.25
-_BEYOND_CHANCE = 4.0
 _ENOUGH_FEEDBACK = 20
 _RUNNING = "running_episodes"
 
@@ -93,7 +90,10 @@ def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Co
         if each.code in settings.gate.accept:
             if each.blocks:
                 reasons.append(Reason(code=each.code, text=each.cause))
-        elif in_time is not None and (scored & kept & in_time).sum() >= _MUST_STAY * scored.sum():
+        elif (
+            in_time is not None
+            and (scored & kept & in_time).sum() >= settings.gate.min_complete * scored.sum()
+        ):
             if count := int((scored & kept & ~in_time).sum()):
                 left_out[each.code] = count
                 text = f"So the {count:,} episodes that began after {each.cutoff} were left out."
@@ -112,10 +112,10 @@ def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
     earlier action that the state does not show.
     """
     problem = evidence.problem
-    if problem.truncated.mean() <= _HARMLESS:
+    if problem.truncated.mean() <= evidence.gate.max_incomplete:
         return
     start = clock.row_time[problem.episodes.offsets[problem.scored]]
-    latest = _latest_start(start, problem.truncated.astype(np.float64))
+    latest = _latest_start(start, problem.truncated.astype(np.float64), evidence.gate)
     if latest is None:
         return
     early = clock.episode_start <= latest
@@ -132,7 +132,7 @@ def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
             for each in (early, ~early)
         )
         error = np.hypot(intervals.standard_error(*ended), intervals.standard_error(*cut))
-        if abs(ended[0].value - cut[0].value) <= _BEYOND_CHANCE * error:
+        if abs(ended[0].value - cut[0].value) <= BEYOND_CHANCE * error:
             return evidence.bounds(claim.lift)
         return intervals.bounds(*ended, comparisons=evidence.comparisons)
 
@@ -146,21 +146,21 @@ def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
         )
 
 
-def _began_in_time(sample: _Sample, missing: Floats) -> tuple[Bools | None, str]:
+def _began_in_time(sample: _Sample, missing: Floats, gate: Gate) -> tuple[Bools | None, str]:
     """The episodes up to the latest start that leaves hardly any of their returns `missing`."""
     if sample.clock is None:
         return None, ""
     start = sample.clock.episode_start
-    latest = _latest_start(start[sample.chosen], missing)
+    latest = _latest_start(start[sample.chosen], missing, gate)
     if latest is None:
         return None, ""
     return start <= latest, _moment(sample.clock, latest)
 
 
-def _latest_start(start: Floats, missing: Floats) -> float | None:
+def _latest_start(start: Floats, missing: Floats, gate: Gate) -> float | None:
     starts, cohort = np.unique(start, return_inverse=True)
     share = np.cumsum(np.bincount(cohort, missing)) / np.cumsum(np.bincount(cohort))
-    allowed = starts[(share <= _TOLERATED) & np.isfinite(starts)]
+    allowed = starts[(share <= gate.max_incomplete / 2) & np.isfinite(starts)]
     return float(allowed[-1]) if len(allowed) else None
 
 
@@ -182,12 +182,12 @@ def _not_due(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring
                 share = curve.pending_share(ages)
                 if share.mean() > pending.mean():
                     pending, slowest = share, signal
-    if pending.mean() <= _HARMLESS:
+    if pending.mean() <= settings.gate.max_incomplete:
         return None
     missing = np.add.reduceat(pending, sample.offsets[:-1]) / np.diff(sample.offsets)
     cause = f"The feedback on the latest decisions is not due yet: {delays.describe(slowest)}."
     mend = window_advice(delays, ages.min(), ages[np.isfinite(ages)].max())
-    return Censoring("late_feedback", cause, mend, *_began_in_time(sample, missing))
+    return Censoring("late_feedback", cause, mend, *_began_in_time(sample, missing, settings.gate))
 
 
 def _still_running(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring | None:
@@ -203,7 +203,7 @@ def _still_running(dataset: Dataset, sample: _Sample, settings: Settings) -> Cen
                 f"Set episodes.idle_timeout={setting}, so that training and evaluation take "
                 "recently active episodes as truncated."
             )
-    elif unflagged := _unflagged(dataset, settings.cpe.horizon):
+    elif unflagged := _unflagged(dataset, settings):
         return unflagged
     else:
         running = _shortfall_of_latest(sample)
@@ -212,13 +212,15 @@ def _still_running(dataset: Dataset, sample: _Sample, settings: Settings) -> Cen
     missing = running * (lengths < (settings.cpe.horizon or np.inf))
     if settings.time_unit is None:
         missing *= gamma**lengths
-    if missing.mean() <= _HARMLESS:
+    if missing.mean() <= settings.gate.max_incomplete:
         return None
     cause = (
         f"About {running.mean():.0%} of the episodes were still running when the logs end, but are "
         "taken as terminal, so their later rewards and costs count as zero."
     )
-    return Censoring(_RUNNING, cause, mend, *_began_in_time(sample, missing), blocks=True)
+    return Censoring(
+        _RUNNING, cause, mend, *_began_in_time(sample, missing, settings.gate), blocks=True
+    )
 
 
 def _excess_endings(sample: _Sample, time: Floats, manifest: Manifest) -> tuple[Floats, float]:
@@ -250,7 +252,7 @@ def _excess_endings(sample: _Sample, time: Floats, manifest: Manifest) -> tuple[
     variance = (at_risk * (1 + at_risk / known)) @ (smoothed * (1 - smoothed))
     observed = ends @ recent
     excess = observed - at_risk @ hazard
-    if excess <= _BEYOND_CHANCE * np.sqrt(variance):
+    if excess <= BEYOND_CHANCE * np.sqrt(variance):
         return none, timeout
     return (ends * recent)[last] * excess / observed, timeout
 
@@ -265,7 +267,7 @@ def _shortfall_of_latest(sample: _Sample) -> Floats:
     tenth = sample.clock.episode_start[sample.chosen].argsort().argsort() * 10 // len(lengths)
     means = np.bincount(tenth, lengths) / np.bincount(tenth)
     error = lengths.std() * np.sqrt(20 / len(lengths))
-    if min(means[0], means[:5].mean()) - means[-1] <= _BEYOND_CHANCE * error:
+    if min(means[0], means[:5].mean()) - means[-1] <= BEYOND_CHANCE * error:
         return np.zeros(len(lengths))
     shortfall = np.where(means[0] - means > 2 * error, 1 - means / means[0], 0.0)
     # A running episode has, on average, half of its rows. The first to be cut lack too few to show.
@@ -274,13 +276,14 @@ def _shortfall_of_latest(sample: _Sample) -> Floats:
     return running
 
 
-def _unflagged(dataset: Dataset, horizon: int | None) -> Censoring | None:
+def _unflagged(dataset: Dataset, settings: Settings) -> Censoring | None:
     """Without times: where the logs flag some endings, the episodes with no flag have not ended."""
     manifest = dataset.manifest
     flagged, assumed = (manifest.counts.endings.get(key, 0) for key in ("said_terminal", "assumed"))
     if manifest.settings.get("episodes.end") != "terminal" or not flagged:
         return None
-    if min(assumed, (dataset.length < (horizon or np.inf)).sum()) <= _HARMLESS * len(dataset):
+    within_horizon = (dataset.length < (settings.cpe.horizon or np.inf)).sum()
+    if min(assumed, within_horizon) <= settings.gate.max_incomplete * len(dataset):
         return None
     cause = (
         f"The logs mark {flagged:,} episodes as terminal and say nothing of {assumed:,} others. "

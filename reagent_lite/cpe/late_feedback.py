@@ -9,14 +9,12 @@ import pyarrow as pa
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.evidence import Claim, Evidence
 from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import compared, row_weights, shifted, stress
+from reagent_lite.cpe.sensitivity import BEYOND_CHANCE, compared, row_weights, shifted, stress
 from reagent_lite.data.delays import ANY_ACTION, REWARD, FeedbackDelays, format_duration
 from reagent_lite.data.encode import to_numpy
 from reagent_lite.timeline import Manifest
 
 _CODE = "late_feedback"
-_BEYOND_CHANCE = 3.3
-_ENOUGH_ROWS = 30
 
 
 def decision_ages(table: pa.Table, delays: FeedbackDelays) -> Floats:
@@ -89,13 +87,13 @@ def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Reason]:
     def interval(claim: Claim) -> tuple[float, float]:
         reward = evidence.problem.signals[evidence.problem.rows, claim.estimates.signal]
         pending = np.zeros(len(reward))
-        for index in np.flatnonzero(np.bincount(action) >= 4 * _ENOUGH_ROWS):
+        for index in np.flatnonzero(np.bincount(action) >= 4 * evidence.gate.min_units):
             taken = action == index
             first, last = reward[taken & (order <= early)], reward[taken & (order >= late)]
-            if min(len(first), len(last)) < _ENOUGH_ROWS:
+            if min(len(first), len(last)) < evidence.gate.min_units:
                 continue
             error = reward[taken].std() * np.sqrt(1 / len(first) + 1 / len(last))
-            if abs(first.mean() - last.mean()) > _BEYOND_CHANCE * error:
+            if abs(first.mean() - last.mean()) > BEYOND_CHANCE * error:
                 # Twice the visible fall, since the earliest decisions may lack feedback too.
                 pending[taken] = 2 * (first.mean() - reward[taken].mean())
         if not evidence.problem.named_actions:

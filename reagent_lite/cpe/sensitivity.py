@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from scipy.special import ndtri
+
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe.evidence import Claim, Evidence
+from reagent_lite.cpe.intervals import DIAGNOSTIC_LEVEL
 from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.report import Reason
 from reagent_lite.pages import format_together
+
+BEYOND_CHANCE = float(ndtri((1 + DIAGNOSTIC_LEVEL) / 2))
+"""In standard errors."""
 
 _NOTICEABLE = 0.25  # of the interval's width: an end that moves less is not worth a reason
 

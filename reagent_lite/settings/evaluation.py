@@ -97,5 +97,9 @@ class Gate(Section):
     """Trust estimated propensities: you vouch that the behavior policy saw only the features."""
     allow_model_only: bool = False
     """Give a verdict on DM alone, though its interval leaves out the value model's bias."""
+    max_incomplete: float = Field(0.02, ge=0, le=1)
+    """The share of the returns that may be incomplete before the latest episodes are left out."""
+    min_complete: float = Field(0.25, gt=0, le=1)
+    """The latest episodes are left out only if this share of the episodes stays."""
     accept: list[LogFault] = Field(default_factory=list)
     """Suspected faults of the logs that you vouch are none, by the codes of their reasons."""
