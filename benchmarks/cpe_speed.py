@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from benchmarks.cpe_accuracy import as_arrays
 from benchmarks.cpe_problems import cartpole_logs, finite, notifications, pushes
 from reagent_lite.cpe import estimators
-from reagent_lite.cpe.estimators import Bootstrap, Sample, Values
 from reagent_lite.cpe.intervals import bounds
+from reagent_lite.cpe.samples import Bootstrap, Sample, Values
 from reagent_lite.cpe.selection import score_policies
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 from reagent_lite.settings import load_settings

@@ -1,11 +1,12 @@
 """From episodes and policies to a report on each, and the ranking of those reports."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe import diagnostics, gate, intervals, outcomes, overlap
@@ -37,6 +38,7 @@ from reagent_lite.cpe.report import (
     Segment,
 )
 from reagent_lite.cpe.segments import Population, harmed_segments, lift_by_segment
+from reagent_lite.cpe.survey import Survey
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
@@ -68,6 +70,10 @@ class Logs:
     reasons: list[Reason] = field(default_factory=list)
     clock: Clock | None = None
     facts: LogFacts | None = None
+    survey: Survey | None = None
+    """Of all the scored episodes, if `episodes` are only a sample of them."""
+    chunks: Callable[[], Iterable[tuple[pa.Table, Episodes]]] = tuple
+    """It reads the others."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,8 @@ class TargetPolicy:
     reasons: list[Reason] = field(default_factory=list)
     bundle: Path | None = None
     """The folder that it can be served from."""
+    elsewhere: Callable[[pa.Table, Episodes], Distribution] | None = None
+    """It gives the distribution in each of `Logs.chunks`."""
 
 
 @dataclass(frozen=True)
@@ -104,10 +112,7 @@ def assess(
     behavior = None
     for policy in policies:
         targets = [policy, baseline] if isinstance(baseline, TargetPolicy) else [policy]
-        distributions = [target.distribution for target in targets]
-        problem = build_problem(
-            logs.episodes, logs.scored, distributions, logs.normalization, settings
-        )
+        problem = _problem(logs, targets, settings)
         behavior = behavior or diagnostics.check_behavior(
             problem, find_propensities(problem, settings), logs.behavior_distribution, settings
         )
@@ -120,8 +125,9 @@ def assess(
         yield Assessment(
             _report(evidence, earlier, logs, policy, arms, settings),
             evidence.estimates.policy[headline.estimator] if headline else None,
-            problem.unit,
+            evidence.unit,
         )
+        del evidence, problem  # before the next policy's are built
 
 
 def rank(assessments: Iterable[Assessment]) -> Comparison:
@@ -136,6 +142,25 @@ def rank(assessments: Iterable[Assessment]) -> Comparison:
         candidates={str(each.report.policy_name): each.report for each in ranked},
         against_best={str(each.report.policy_name): _gap(each, best, pairs) for each in ranked[1:]},
     )
+
+
+def _problem(logs: Logs, targets: Sequence[TargetPolicy], settings: Settings) -> Problem:
+    normalization, distributions = logs.normalization, [each.distribution for each in targets]
+    sample = build_problem(
+        logs.episodes, logs.scored, distributions, normalization, settings, logs.survey
+    )
+    horizon = sample.horizon
+
+    def streamed() -> Iterator[Problem]:
+        for number, (table, episodes) in enumerate(logs.chunks(), start=1):
+            policies = [each.elsewhere(table, episodes) for each in targets if each.elsewhere]
+            # With one seed, every chunk would get the same draws of a continuous action.
+            reseeded = settings.model_copy(update={"seed": settings.seed + number})
+            scored = np.ones(len(episodes), dtype=bool)
+            chunk = build_problem(episodes, scored, policies, normalization, reseeded)
+            yield replace(chunk, horizon=horizon)
+
+    return replace(sample, streamed=streamed)
 
 
 def _gather(
@@ -153,7 +178,9 @@ def _gather(
     targets, logged = checked.targets, checked.behavior
 
     estimates = outcomes.estimate_signal(targets, logged)
-    headline = outcomes.choose_headline(estimates, kind, settings.gate.assume_markov, problem.unit)
+    headline = outcomes.choose_headline(
+        estimates, kind, settings.gate.assume_markov, problem.all_scored.unit
+    )
     baseline_name = baseline.name if isinstance(baseline, TargetPolicy) else "logged"
 
     metrics, guarded = {}, {}
@@ -171,7 +198,7 @@ def _gather(
         Support(
             role,
             fitted,
-            diagnostics.summarize_weights(fitted.weights) if fitted.weights else None,
+            diagnostics.summarize_weights(fitted.reward_rows) if fitted.weights else None,
             diagnostics.unsupported_share(problem, target, behavior.never_taken),
             checked.history,
             settings.gate,
@@ -229,7 +256,7 @@ def _report(
         verdict=verdict,
         evidence=evidence.kind,
         gamma=problem.gamma,
-        episodes=len(problem.scored),
+        episodes=len(problem.all_scored),
         estimand=_estimand(problem, settings),
         model_version=policy.model_version,
         policy_name=policy.name,
@@ -248,8 +275,8 @@ def _report(
         explanation=explanation,
         data=DataSummary(
             action_kind=problem.episodes.schema.action_space.kind,
-            rows=len(problem.rows),
-            units=int(problem.unit.max()) + 1,
+            rows=int(problem.all_scored.lengths.sum()),
+            units=int(evidence.unit.max()) + 1,
             weighted=problem.episodes.sample_weight is not None,
             left_out=logs.left_out,
             model_versions=logs.model_versions,
@@ -267,12 +294,11 @@ def _segments(evidence: Evidence, explanation: Explanation, settings: Settings) 
     lift = evidence.estimates.lift(headline.estimator) if headline else None
     if lift is None:
         return []
-    episodes = problem.episodes
     population = Population(
-        features=episodes.schema.state_features,
-        first_states=episodes.states[episodes.offsets[problem.scored]],
-        sample_weight=problem.trajectories.sample_weight,
-        unit=problem.unit,
+        features=problem.episodes.schema.state_features,
+        first_values=problem.first_values,
+        sample_weight=evidence.sample_weight,
+        unit=evidence.unit,
     )
     drivers = [each.feature for each in explanation.drivers]
     return lift_by_segment(lift, population, drivers, settings, evidence.comparisons)
@@ -288,7 +314,7 @@ def _estimand(problem: Problem, settings: Settings) -> Estimand:
         text = "The expected reward of one decision."
     elif problem.gamma == 0 or problem.horizon == 1:
         text = "The expected reward of an episode's first decision. No later decision is scored."
-    truncated = int(problem.truncated.sum())
+    truncated = problem.all_truncated
     if truncated:
         text += (
             f" A value model continues the truncated episodes ({truncated:,}), for the behavior "
@@ -331,7 +357,7 @@ def _diagnostics(evidence: Evidence, reasons: list[Reason]) -> Diagnostics:
         out_of_range=evidence.out_of_range,
         opted_in=gate.opted_in(reasons) + accepted,
         markov=evidence.markov,
-        marginal_effective_sample_size=own.marginal.effective_sample_size if own.marginal else None,
+        marginal_effective_sample_size=own.fitted.reward_rows.marginal_sample_size,
         edge_share=own.edge.share if own.edge else None,
     )
 

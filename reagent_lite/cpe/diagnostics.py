@@ -10,11 +10,11 @@ from reagent_lite.arrays import Bools, Floats, Ints, take_groups
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.behavior import Propensities
-from reagent_lite.cpe.estimators import Sample, row_mean
+from reagent_lite.cpe.estimators import row_mean
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.problem import Problem, Target
 from reagent_lite.cpe.report import Histogram, Shift
-from reagent_lite.cpe.weights import ImportanceWeights
+from reagent_lite.cpe.samples import Rows, Sample
 from reagent_lite.settings import Settings
 from reagent_lite.settings.evaluation import Gate
 
@@ -66,15 +66,20 @@ def check_behavior(
     )
 
 
-def summarize_weights(weights: ImportanceWeights) -> WeightSummary:
-    layout, shares = weights.trajectories, weights.final_normalized
-    positive, logged_shares = shares > 0, layout.sample_weight / len(layout)
+def summarize_weights(rows: Rows) -> WeightSummary:
+    def ratios(chunk: Sample) -> Floats:
+        assert chunk.weights is not None
+        return chunk.trajectories.sum_by_episode(chunk.weights.step_ratio)
+
+    episodes, shares = rows.episodes, rows.final_shares
+    positive, logged_shares = shares > 0, episodes.sample_weight / len(episodes)
     log10 = np.log10(shares[positive] / logged_shares[positive]).clip(-4)
     edges = np.linspace(min(log10.min(initial=0), -1), max(log10.max(initial=0), 1), 26)
-    final = np.exp(weights.log_cumulative[weights.final_rows].clip(max=_MAX_LOG_WEIGHT))
+    final = np.exp(rows.final_log_weight.clip(max=_MAX_LOG_WEIGHT))
+    mean_ratio = rows.by_episode(ratios) / episodes.lengths
     return WeightSummary(
-        mean=intervals.mean(final, layout.sample_weight),
-        mean_ratio=row_mean(layout, weights.step_ratio),
+        mean=intervals.mean(final, episodes.sample_weight),
+        mean_ratio=intervals.mean(mean_ratio, episodes.sample_weight * episodes.lengths),
         largest_share=float(shares.max()),
         top_percent_share=float(np.sort(shares)[-max(len(shares) // 100, 1) :].sum()),
         histogram=Histogram(
@@ -197,8 +202,11 @@ def _never_taken(
         deterministic[: episodes.rows] = episodes.propensity >= 1
         never |= deterministic[state]
     if problem.named_actions:
-        actions, count = problem.choices.candidates, len(episodes.schema.actions)
-        never |= np.bincount(actions[problem.logged_action], minlength=count)[actions] == 0
+        actions, names = problem.choices.candidates, episodes.schema.actions
+        taken = np.bincount(actions[problem.logged_action], minlength=len(names)) > 0
+        if problem.survey:
+            taken |= np.isin(names, list(problem.survey.actions_taken))
+        never |= ~taken[actions]
         if propensities.source == "logged":
             never |= _left_no_probability(problem)
     never[problem.logged_action] = False

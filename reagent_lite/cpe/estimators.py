@@ -1,196 +1,119 @@
-"""The estimators: pure functions of a `Sample`, listed in `ESTIMATORS`.
+"""The estimators: pure functions of the scored `Rows`, listed in `ESTIMATORS`.
 
 docs/evaluation.md has their formulas. To add one, write its function and give it a row in the
 table: the report, the page and `estimate` all read that table.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy.optimize import nnls
 
-from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.marginal import MarginalWeights
 from reagent_lite.cpe.report import EvidenceKind, Interval
+from reagent_lite.cpe.samples import OfChunk, Rows, Sample, Values, each_row_alone
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 
 _MAGIC_RETURNS = 16
 
 
-@dataclass(frozen=True)
-class Bootstrap:
-    """How a value model continues the truncated episodes."""
-
-    truncated: Bools
-    """[E]: the episode has a value after its last row."""
-    value: Floats
-    """[E]: that value, discounted to the last row; 0 for the other episodes."""
-    density_ratio: Floats
-    """[N]: the policy's discounted visits to the row's pair after truncation, over the logs'."""
-    aggregated: bool
-    """Whether the model pools distinct states."""
-    value_before: float = 0.0
-    value_after: float = 0.0
-    """The model's mean return from the start, split where the logs would have been truncated."""
+def logged(rows: Rows) -> Estimate:
+    """The mean logged return. The values are those of the behavior policy."""
+    estimate = rows.mean(lambda chunk: chunk.trajectories.returns(chunk.bootstrapped_reward))
+    return _with_bootstrap_error(estimate + _bootstrap_correction(rows), rows)
 
 
-@dataclass(frozen=True)
-class Values:
-    """A value model's predictions for one policy. It must not have been fitted on these rows."""
-
-    q: Floats
-    """[N]: the value of the logged action."""
-    v: Floats
-    """[N]: the value of the state."""
-    density_ratio: Floats | None = None
-    """[N]: the policy's discounted visits to the row's state-action pair, over the logs'."""
-    bootstrap: Bootstrap | None = None
-    state_ratio: Floats | None = None
-    """[N]: the policy's discounted visits to the row's state, over the logs'."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """All that the estimators know of one policy and one reward."""
-
-    trajectories: Trajectories
-    reward: Floats
-    """[N]"""
-    weights: ImportanceWeights | None = None
-    values: Values | None = None
-    memory_lags: int = 0
-    """How many earlier steps `mdr_memory` corrects for."""
-
-    def mean(self, by_episode: Floats) -> Estimate:
-        return intervals.mean(by_episode, self.trajectories.sample_weight)
-
-    @property
-    def bootstrap(self) -> Bootstrap | None:
-        return self.values.bootstrap if self.values else None
-
-    @cached_property
-    def marginal(self) -> MarginalWeights | None:
-        """None without importance weights, or without a model that gives state ratios."""
-        if self.weights is None or self.values is None or self.values.state_ratio is None:
-            return None
-        layout, state_ratio = self.trajectories, self.values.state_ratio
-        if layout.lengths.max() == 1 and self.bootstrap is None:
-            state_ratio = np.ones(len(layout))  # every policy meets the logged first states
-        return MarginalWeights(layout, self.weights.step_ratio, state_ratio)
-
-    @cached_property
-    def bootstrapped_reward(self) -> Floats:
-        """[N]: the reward, plus the bootstrap value on the last row of a truncated episode."""
-        reward = self.reward.astype(np.float64)
-        if self.bootstrap:
-            reward[self.trajectories.last] += self.bootstrap.value
-        return reward
-
-    @cached_property
-    def residual(self) -> Floats:
-        """[N]: the Bellman residual, r + gamma V(s') - Q(s, a)."""
-        assert self.values is not None
-        next_value = self.trajectories.discount * np.roll(self.values.v, -1)
-        next_value[self.trajectories.last] = 0.0
-        return self.bootstrapped_reward + next_value - self.values.q
-
-    def correction(self, density_ratio: Floats) -> Estimate:
-        """What the residuals say must be added to a value that has these density ratios."""
-        return self.mean(self.trajectories.sum_by_episode(density_ratio * self.residual))
-
-
-def logged(sample: Sample) -> Estimate:
-    """The mean logged return. `sample.values` is a model of the behavior policy."""
-    estimate = sample.mean(sample.trajectories.returns(sample.bootstrapped_reward))
-    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
-
-
-def dm(sample: Sample) -> Estimate:
+def dm(rows: Rows) -> Estimate:
     """The direct method: the model's mean value of the first states."""
-    assert sample.values is not None
-    if sample.values.density_ratio is None:
-        return _first_value(sample)
-    correction = sample.correction(sample.values.density_ratio)
-    return intervals.with_model_variance(_first_value(sample), correction)
+    if _values(rows.head).density_ratio is None:
+        return _first_value(rows)
+    return intervals.with_model_variance(_first_value(rows), _correction(rows, _density_ratio))
 
 
-def ips(sample: Sample) -> Estimate:
+def ips(rows: Rows) -> Estimate:
     """Per-decision importance sampling (Precup, Sutton and Singh 2000)."""
-    estimate = _weighted_sum(sample, sample.bootstrapped_reward)
-    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
+    estimate = _weighted_sum(rows, _reward)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(rows), rows)
 
 
-def wips(sample: Sample) -> Estimate:
+def wips(rows: Rows) -> Estimate:
     """Weighted per-decision importance sampling: each step's weights add up to 1."""
-    (estimate,) = _normalized_sums(sample, sample.bootstrapped_reward)
-    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
+    (estimate,) = _normalized_sums(rows, _reward)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(rows), rows)
 
 
-def dr(sample: Sample) -> Estimate:
+def dr(rows: Rows) -> Estimate:
     """Doubly robust (Dudík, Langford and Li 2011; Jiang and Li 2016)."""
-    estimate = _first_value(sample) + _weighted_sum(sample, sample.residual)
-    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
+    estimate = _first_value(rows) + _weighted_sum(rows, _residual)
+    return _with_bootstrap_error(estimate + _bootstrap_correction(rows), rows)
 
 
-def wdr(sample: Sample) -> Estimate:
+def wdr(rows: Rows) -> Estimate:
     """Weighted doubly robust (Thomas and Brunskill 2016): each step's weights add up to 1."""
-    (weighted_residuals,) = _normalized_sums(sample, sample.residual)
-    estimate = _first_value(sample) + weighted_residuals
-    return _with_bootstrap_error(estimate + _bootstrap_correction(sample), sample)
+    (weighted_residuals,) = _normalized_sums(rows, _residual)
+    estimate = _first_value(rows) + weighted_residuals
+    return _with_bootstrap_error(estimate + _bootstrap_correction(rows), rows)
 
 
-def magic(sample: Sample) -> Estimate:
+def magic(rows: Rows) -> Estimate:
     """The blend of j-step returns with the least estimated squared error (Thomas and Brunskill).
 
     The j-step return is WDR for j steps and DM after them, so they run from DM to WDR.
     """
-    layout, direct = sample.trajectories, _first_value(sample)
-    steps = np.geomspace(1, layout.lengths.max(), _MAGIC_RETURNS).round().astype(np.int64)
-    sums = _normalized_sums(sample, sample.residual, np.unique(steps))
-    returns = [direct, *(direct + each for each in sums)]
-    returns[-1] += _bootstrap_correction(sample)
+    unit, direct = rows.episodes.unit, _first_value(rows)
+    steps = np.geomspace(1, rows.longest, _MAGIC_RETURNS).round().astype(np.int64)
+    returns = [direct + each for each in _normalized_sums(rows, _residual, np.unique(steps))]
+    returns.insert(0, direct)
+    returns[-1] += _bootstrap_correction(rows)
 
     points = np.array([each.value for each in returns])
-    influences = np.array([each.influence for each in returns])
-    scores = np.array([np.bincount(layout.unit, each) for each in influences])
+    scores = [np.bincount(unit, each.influence) for each in returns]
+    covariance = np.array([[first @ second for first in scores] for second in scores])
     # A return's bias is estimated by its distance from the 50% interval of WDR.
-    half_width = 0.674 * intervals.standard_error(returns[-1], layout.unit)
+    half_width = 0.674 * intervals.standard_error(returns[-1], unit)
     bias = np.maximum(np.abs(points - points[-1]) - half_width, 0)
-    blend = minimize_on_simplex(scores @ scores.T + np.outer(bias, bias))
-    return _with_bootstrap_error(Estimate(float(blend @ points), blend @ influences), sample)
+    blend = minimize_on_simplex(covariance + np.outer(bias, bias))
+    influence = np.zeros(len(unit))
+    for share, each in zip(blend, returns, strict=True):
+        influence += share * each.influence
+    return _with_bootstrap_error(Estimate(float(blend @ points), influence), rows)
 
 
-def mdr(sample: Sample) -> Estimate:
+def mdr(rows: Rows) -> Estimate:
     """Marginalized DR (Kallus and Uehara 2020). It is biased unless the state is Markov."""
-    assert sample.marginal is not None
-    return _marginalized(sample, sample.marginal.plain)
+    return _marginalized(rows, lambda chunk: _marginal(chunk).plain)
 
 
-def mdr_memory(sample: Sample) -> Estimate:
+def mdr_memory(rows: Rows) -> Estimate:
     """Marginalized DR, corrected to first order for what the state omits of the earlier steps."""
-    assert sample.marginal is not None
-    memory = sample.marginal.memory(sample.memory_lags)
-    correction = sample.correction(memory)
-    remainder = intervals.memory_remainder_variance(correction, sample.trajectories.unit)
-    return intervals.widened(_marginalized(sample, sample.marginal.plain + memory), remainder)
+    correction = memory_correction(rows, rows.memory_lags)
+    remainder = intervals.memory_remainder_variance(correction, rows.episodes.unit)
+    estimate = _marginalized(
+        rows, lambda chunk: _marginal(chunk).plain + _marginal(chunk).memory(rows.memory_lags)
+    )
+    return intervals.widened(estimate, remainder)
 
 
-def corrected_dm(sample: Sample) -> Estimate:
+def memory_correction(rows: Rows, lags: int) -> Estimate:
+    """What `mdr_memory` adds to `mdr`, with so many lags."""
+    return intervals.second_order(_correction(rows, lambda chunk: _marginal(chunk).memory(lags)))
+
+
+def corrected_dm(rows: Rows) -> Estimate:
     """Marginalized DR with the model's own state-action ratios, which need no propensities.
 
     Only checkpoint selection uses it.
     """
-    assert sample.values is not None and sample.values.density_ratio is not None
-    return _first_value(sample) + sample.correction(sample.values.density_ratio)
+    return _first_value(rows) + intervals.second_order(_correction(rows, _density_ratio))
 
 
 @dataclass(frozen=True)
 class Estimator:
-    compute: Callable[[Sample], Estimate]
+    compute: Callable[[Rows], Estimate]
     needs_weights: bool
     needs_model: bool
     needs_match: bool = False
@@ -202,14 +125,15 @@ class Estimator:
     evidence: EvidenceKind = "importance_weights"
     """What a verdict on it would rest on."""
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, rows: Rows) -> bool:
+        sample = rows.head
         if self.needs_model and sample.values is None:
             return False
         if self.evidence == "marginal_weights":
             return sample.marginal is not None
         if sample.weights is None:
             return not self.needs_weights
-        return not self.needs_match or sample.weights.effective_sample_size > 0
+        return not self.needs_match or rows.effective_sample_size > 0
 
 
 ESTIMATORS = {
@@ -230,10 +154,10 @@ ESTIMATORS = {
 }
 
 
-def estimate_all(sample: Sample) -> dict[str, Estimate]:
+def estimate_all(rows: Rows) -> dict[str, Estimate]:
     """By name, each estimator that applies and does not overflow."""
-    usable = {name: each for name, each in ESTIMATORS.items() if each.applies_to(sample)}
-    estimates = {name: estimator.compute(sample) for name, estimator in usable.items()}
+    usable = {name: each for name, each in ESTIMATORS.items() if each.applies_to(rows)}
+    estimates = {name: estimator.compute(rows) for name, estimator in usable.items()}
     return {name: estimate for name, estimate in estimates.items() if estimate.is_finite}
 
 
@@ -251,24 +175,22 @@ def with_intervals(
     return {name: found.get(name) for name in ESTIMATORS}
 
 
-def estimate_one_step(sample: Sample) -> dict[str, Estimate | None]:
-    """The mean immediate reward in the logged states. `sample.values` is a reward model."""
-    layout, count = sample.trajectories, len(sample.reward)
-    rows = Trajectories.of(np.arange(count + 1), np.zeros(count), layout.row_weight)
-    weights = ImportanceWeights(rows, sample.weights.log_ratio) if sample.weights else None
-    bandit = replace(sample, trajectories=rows, weights=weights)
-    found: dict[str, Estimate | None] = {"logged": row_mean(layout, sample.reward)}
+def estimate_one_step(rows: Rows) -> dict[str, Estimate | None]:
+    """The mean immediate reward in the logged states. The values are those of a reward model."""
+    bandit = each_row_alone(rows)
+    found: dict[str, Estimate | None] = {"logged": bandit.mean(_reward)}
     for estimator in ESTIMATORS.values():
         if name := estimator.one_step_name:
             found[name] = None
             if estimator.applies_to(bandit) and (estimate := estimator.compute(bandit)).is_finite:
-                found[name] = _grouped_by_episode(layout, estimate)
+                found[name] = estimate
     return found
 
 
 def row_mean(layout: Trajectories, values: Floats) -> Estimate:
     """The mean of one number a row."""
-    return _grouped_by_episode(layout, intervals.mean(values, layout.row_weight))
+    by_row = intervals.mean(values, layout.row_weight)
+    return replace(by_row, influence=layout.sum_by_episode(by_row.influence))
 
 
 def minimize_on_simplex(matrix: Floats) -> Floats:
@@ -281,65 +203,130 @@ def minimize_on_simplex(matrix: Floats) -> Floats:
     return direction / float(direction.sum())
 
 
-def _grouped_by_episode(layout: Trajectories, by_row: Estimate) -> Estimate:
-    return replace(by_row, influence=layout.sum_by_episode(by_row.influence))
+def _reward(chunk: Sample) -> Floats:
+    return chunk.bootstrapped_reward
 
 
-def _first_value(sample: Sample) -> Estimate:
-    assert sample.values is not None
-    return sample.mean(sample.values.v[sample.trajectories.first])
+def _residual(chunk: Sample) -> Floats:
+    return chunk.residual
 
 
-def _marginalized(sample: Sample, weight: Floats) -> Estimate:
+def _values(chunk: Sample) -> Values:
+    assert chunk.values is not None
+    return chunk.values
+
+
+def _weights(chunk: Sample) -> ImportanceWeights:
+    assert chunk.weights is not None
+    return chunk.weights
+
+
+def _marginal(chunk: Sample) -> MarginalWeights:
+    assert chunk.marginal is not None
+    return chunk.marginal
+
+
+def _density_ratio(chunk: Sample) -> Floats:
+    ratio = _values(chunk).density_ratio
+    assert ratio is not None
+    return ratio
+
+
+def _first_value(rows: Rows) -> Estimate:
+    return rows.mean(lambda chunk: _values(chunk).v[chunk.trajectories.first])
+
+
+def _correction(rows: Rows, ratio: OfChunk) -> Estimate:
+    """What the residuals say must be added to a value that has these density ratios."""
+    found = rows.mean(
+        lambda chunk: chunk.trajectories.sum_by_episode(ratio(chunk) * chunk.residual)
+    )
+    return _with_model_error(found, found, rows)
+
+
+def _with_model_error(estimate: Estimate, like: Estimate, rows: Rows) -> Estimate:
+    """The estimate, with the error that `like` would have on the models' sample alone."""
+    episodes = rows.episodes
+    if episodes.in_sample is None:
+        return estimate
+    error = intervals.sampled_model_error(like, episodes.unit, episodes.in_sample)
+    return replace(estimate, model_error=error)
+
+
+def _marginalized(rows: Rows, weight: OfChunk) -> Estimate:
     """DM plus its residuals under these marginal weights."""
-    layout, bootstrap = sample.trajectories, sample.bootstrap
-    estimate = _first_value(sample) + sample.correction(weight)
-    variance = intervals.pooled_rare_event_variance(layout, weight, sample.residual)
+    bootstrap = rows.head.bootstrap
+    estimate = _first_value(rows) + intervals.second_order(_correction(rows, weight))
+    variance = intervals.pooled_rare_event_variance(
+        lambda: ((chunk.trajectories, weight(chunk), chunk.residual) for chunk in rows.chunks())
+    )
     shared_error = 0.0
     if bootstrap and bootstrap.aggregated:
         shared_error = intervals.aggregation_error(bootstrap.value_after)
     return intervals.widened(estimate, variance, shared_error)
 
 
-def _weighted_sum(sample: Sample, terms: Floats) -> Estimate:
+def _weighted_sum(rows: Rows, terms: OfChunk) -> Estimate:
     """The mean discounted sum of `terms` under importance weights. It may overflow."""
-    layout, weights = sample.trajectories, sample.weights
-    assert weights is not None
-    discounted = layout.cumulative_discount * terms
     with np.errstate(over="ignore", invalid="ignore"):
-        estimate = sample.mean(layout.sum_by_episode(weights.cumulative * discounted))
-    centered = discounted - _step_means(weights, discounted)[layout.step]
-    return intervals.widened(estimate, intervals.rare_event_variance(weights, centered))
+        estimate = rows.mean(
+            lambda chunk: chunk.trajectories.returns(_weights(chunk).cumulative * terms(chunk))
+        )
+        return _with_error_of_weights(estimate, rows, terms, _step_means(rows, terms))
 
 
-def _normalized_sums(sample: Sample, terms: Floats, steps: Ints | None = None) -> list[Estimate]:
+def _normalized_sums(rows: Rows, terms: OfChunk, steps: Ints | None = None) -> list[Estimate]:
     """The discounted sum of `terms` under normalized weights, over each number of first `steps`.
 
     `steps` rises to the longest episode's length, which is its only entry by default.
     """
-    layout, weights = sample.trajectories, sample.weights
-    assert weights is not None
     if steps is None:
-        steps = layout.lengths.max(keepdims=True)
-    discounted = layout.cumulative_discount * terms
-    means = _step_means(weights, discounted)
-    centered = discounted - means[layout.step]
-    by_row = weights.normalized * centered * intervals.leverage_correction(weights)
-
-    # Each row is counted once, in the shortest sum that includes it; a cumsum gives the rest.
-    shortest = np.searchsorted(steps, layout.step, side="right")
-    count = len(layout)
-    by_sum = np.bincount(shortest * count + layout.episode, by_row, len(steps) * count)
+        steps = np.array([rows.longest])
+    means = _step_means(rows, terms)
+    influences = np.zeros((len(steps), len(rows.episodes)))
+    for chunk, index in rows.indexed_chunks():
+        layout, weights, count = chunk.trajectories, _weights(chunk), len(chunk.trajectories)
+        centered = layout.cumulative_discount * terms(chunk) - means[layout.step]
+        by_row = weights.normalized * centered * intervals.leverage_correction(weights)
+        # Each row is counted once, in the shortest sum that includes it; a cumsum gives the rest.
+        shortest = np.searchsorted(steps, layout.step, side="right")
+        by_sum = np.bincount(shortest * count + layout.episode, by_row, len(steps) * count)
+        so_far = by_sum.reshape(-1, count).cumsum(axis=0)
+        for influence, own, n in zip(influences, so_far, steps, strict=True):
+            np.add.at(influence, index, own - _influence_after_end(weights, means[:n]))
     sums = [
-        Estimate(float(means[:n].sum()), influence - _influence_after_end(weights, means[:n]))
-        for n, influence in zip(steps, by_sum.reshape(-1, count).cumsum(axis=0), strict=True)
+        Estimate(float(means[:n].sum()), each) for n, each in zip(steps, influences, strict=True)
     ]
-    sums[-1] = intervals.widened(sums[-1], intervals.rare_event_variance(weights, centered))
+    sums[-1] = _with_error_of_weights(sums[-1], rows, terms, means)
     return sums
 
 
-def _step_means(weights: ImportanceWeights, values: Floats) -> Floats:
-    return np.bincount(weights.trajectories.step, weights.normalized * values).astype(np.float64)
+def _step_means(rows: Rows, terms: OfChunk) -> Floats:
+    """[steps]: the weighted mean of the discounted terms."""
+    means = np.zeros(rows.longest)
+    for chunk in rows.chunks():
+        layout = chunk.trajectories
+        weighted = _weights(chunk).normalized * layout.cumulative_discount * terms(chunk)
+        means += np.bincount(layout.step, weighted, rows.longest)
+    return means
+
+
+def _with_error_of_weights(
+    estimate: Estimate, rows: Rows, terms: OfChunk, means: Floats
+) -> Estimate:
+    """The weighted sum of `terms`, widened for rare events and for a sampled behavior model."""
+
+    def centered() -> Iterator[tuple[ImportanceWeights, Floats]]:
+        for chunk in rows.chunks():
+            layout = chunk.trajectories
+            yield _weights(chunk), layout.cumulative_discount * terms(chunk) - means[layout.step]
+
+    if _weights(rows.head).estimated and rows.episodes.in_sample is not None:
+        unweighted = rows.mean(lambda chunk: chunk.trajectories.returns(terms(chunk)))
+        estimate = _with_model_error(estimate, estimate - unweighted, rows)
+        if terms is _residual:  # a doubly robust estimate errs only where both models do
+            estimate = intervals.second_order(estimate)
+    return intervals.widened(estimate, intervals.rare_event_variance(centered(), rows.longest))
 
 
 def _influence_after_end(weights: ImportanceWeights, means: Floats) -> Floats:
@@ -356,23 +343,45 @@ def _influence_after_end(weights: ImportanceWeights, means: Floats) -> Floats:
     return influence
 
 
-def _bootstrap_correction(sample: Sample) -> Estimate:
+def _bootstrap_ratio(chunk: Sample) -> Floats:
+    assert chunk.bootstrap is not None
+    return chunk.bootstrap.density_ratio
+
+
+def _bootstrap_correction(rows: Rows) -> Estimate:
     """What the residuals say must be added to the bootstrap values."""
-    if sample.bootstrap is None:
-        return Estimate(0.0, np.zeros(len(sample.trajectories)))
-    return sample.correction(sample.bootstrap.density_ratio)
+    if rows.head.bootstrap is None:
+        return Estimate(0.0, np.zeros(len(rows.episodes)))
+    return intervals.second_order(_correction(rows, _bootstrap_ratio))
 
 
-def _with_bootstrap_error(estimate: Estimate, sample: Sample) -> Estimate:
+def _with_bootstrap_error(estimate: Estimate, rows: Rows) -> Estimate:
     """The estimate, widened for the model's bias in the bootstrap values."""
-    layout, bootstrap = sample.trajectories, sample.bootstrap
-    if bootstrap is None:
+    if rows.head.bootstrap is None:
         return estimate
-    weight = sample.weights.normalized if sample.weights else layout.row_weight / len(layout)
-    visits = float(layout.row_weight @ bootstrap.density_ratio) / len(layout)
-    variance = intervals.bootstrap_drift_variance(
-        layout, weight, sample.residual, bootstrap.truncated, visits
+    count, visits, bootstrapped, truncated_lengths = len(rows.episodes), 0.0, 0.0, []
+
+    def discounted_weight(chunk: Sample) -> Floats:
+        layout = chunk.trajectories
+        weight = chunk.weights.normalized if chunk.weights else layout.row_weight / count
+        return weight * layout.cumulative_discount
+
+    for chunk in rows.chunks():
+        assert chunk.bootstrap is not None
+        layout = chunk.trajectories
+        visits += float(layout.row_weight @ chunk.bootstrap.density_ratio) / count
+        bootstrapped += float(discounted_weight(chunk)[layout.last] @ chunk.bootstrap.value)
+        truncated_lengths.append(layout.lengths[chunk.bootstrap.truncated])
+    last_third = 2 * int(np.median(np.concatenate(truncated_lengths))) // 3
+
+    def late_weight(chunk: Sample) -> Floats:
+        return np.where(chunk.trajectories.step >= last_third, discounted_weight(chunk), 0.0)
+
+    late = rows.by_episode(lambda c: c.trajectories.sum_by_episode(late_weight(c) * c.residual))
+    late /= rows.total(lambda chunk: float(late_weight(chunk).sum())) or 1.0
+    shared_error = 0.0
+    if rows.head.bootstrap.aggregated:
+        shared_error = intervals.aggregation_error(bootstrapped)
+    return intervals.widened(
+        estimate, intervals.bootstrap_drift_variance(late, visits), shared_error
     )
-    bootstrapped = float((weight * layout.cumulative_discount)[layout.last] @ bootstrap.value)
-    shared_error = intervals.aggregation_error(bootstrapped) if bootstrap.aggregated else 0.0
-    return intervals.widened(estimate, variance, shared_error)

@@ -45,6 +45,7 @@ class Support:
 
     @cached_property
     def marginal(self) -> MarginalWeights | None:
+        """Of the rows in memory."""
         return self.fitted.sample().marginal
 
     @cached_property
@@ -120,12 +121,12 @@ class Evidence:
     @property
     def unit(self) -> Ints:
         """The unit of each episode that the estimates have an influence for."""
-        return self.problem.unit
+        return self.problem.all_scored.unit
 
     @property
     def sample_weight(self) -> Floats:
         """The sampling weight of each of those episodes."""
-        return self.problem.trajectories.sample_weight
+        return self.problem.all_scored.sample_weight
 
     @cached_property
     def limits(self) -> list[Claim]:
@@ -162,13 +163,13 @@ class Evidence:
         """The estimators whose value no episode could return."""
         problem = self.problem
         low, high = problem.possible_returns()
-        slack = 1e-6 * np.abs(problem.signals[:, 0]).max() * problem.trajectories.lengths.max()
+        slack = 1e-6 * np.abs(problem.signal_values(0)).max() * problem.trajectories.lengths.max()
         estimates = self.estimates.policy.items()
         return [name for name, each in estimates if not low - slack <= each.value <= high + slack]
 
     def bounds(self, estimate: Estimate) -> tuple[float, float]:
         """The interval at the report's level."""
-        return intervals.bounds(estimate, self.problem.unit, comparisons=self.comparisons)
+        return intervals.bounds(estimate, self.unit, comparisons=self.comparisons)
 
     def verdict_on(self, lift: Estimate | None) -> Verdict:
         """What the interval of this lift would say by itself."""
@@ -203,7 +204,7 @@ class Evidence:
         """Advice to gather enough episodes to have `factor` times as many."""
         if factor > 1000:
             return "gather over a thousand times as many episodes"
-        needed = max(len(self.problem.scored) * (factor - 1), 1)
+        needed = max(len(self.unit) * (factor - 1), 1)
         return f"gather about {rounded_up(needed):,} more episodes"
 
 

@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
-from reagent_lite.cpe.estimators import ESTIMATORS, Sample, Values, estimate_all, with_intervals
+from reagent_lite.cpe.estimators import ESTIMATORS, estimate_all, with_intervals
 from reagent_lite.cpe.report import Interval
+from reagent_lite.cpe.samples import Sample, Values
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 from reagent_lite.errors import InputError
 from reagent_lite.settings.evaluation import Gate

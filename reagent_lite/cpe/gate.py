@@ -46,7 +46,8 @@ def caveats(evidence: Evidence) -> dict[str, str]:
     of_kind = {"model": ["omits model bias"], "importance_weights": [], "marginal_weights": []}
     if support.fitted.effective_sample_size < least:
         of_kind["importance_weights"].append("too few effective episodes")
-    if support.marginal and support.marginal.effective_sample_size < least:
+    marginal_size = support.fitted.reward_rows.marginal_sample_size
+    if marginal_size is not None and marginal_size < least:
         of_kind["marginal_weights"].append("too few effective rows")
     if evidence.markov and not evidence.markov.passed:
         of_kind["marginal_weights"].append("hidden state")
@@ -90,8 +91,8 @@ def _undecided(evidence: Evidence, lift: Interval) -> Reason:
 
 
 def _sample_size(evidence: Evidence) -> Iterator[Reason]:
-    problem, layout, gate = evidence.problem, evidence.problem.trajectories, evidence.gate
-    unit_shares = np.bincount(layout.unit, layout.sample_weight) / len(layout)
+    gate = evidence.gate
+    unit_shares = np.bincount(evidence.unit, evidence.sample_weight) / len(evidence.unit)
     if len(unit_shares) < gate.min_units:
         yield blocking(
             "few_units",
@@ -106,7 +107,7 @@ def _sample_size(evidence: Evidence) -> Iterator[Reason]:
             "customers, such as everyone who is not signed in, leave unit_id empty on those rows. "
             "Otherwise leave the unit out.",
         )
-    events = len(metrics.events(problem, 0))
+    events = len(metrics.events(evidence.logged, 0))
     if events < gate.min_events <= len(unit_shares):
         yield blocking(
             "rare_reward",
@@ -204,7 +205,7 @@ def _impossible_estimates(evidence: Evidence) -> Iterator[Reason]:
 
 def _agreement(evidence: Evidence) -> Iterator[Reason]:
     """WIPS and WDR agree if the weights are right. DM matters only where WDR bootstraps."""
-    found, unit = evidence.estimates.policy, evidence.problem.unit
+    found, unit = evidence.estimates.policy, evidence.unit
     if evidence.kind != "importance_weights" or not {"dm", "wips", "wdr"} <= set(found):
         return
     wdr = found["wdr"]

@@ -6,6 +6,7 @@ effects. Each adjustment to that is one function here. It either cites its sourc
 "Ablated": `python -m benchmarks.cpe_ablation` switches it off and counts what goes wrong.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,6 +25,7 @@ DIAGNOSTIC_LEVEL = 0.999
 
 _LARGEST = 1e100  # so that a variance still fits in float64
 _ENOUGH_EVENTS = 20  # from about this many, the weighted rows estimate their own variance well
+_SECOND_ORDER = 1 / 3  # the share of a model's error that is assumed to outlast its correction
 _AGGREGATION_ERROR = 0.05  # the relative error that a value from trees is assumed to have
 
 
@@ -38,6 +40,8 @@ class Estimate:
     """Variance that the influences do not show. It adds up in a difference too."""
     shared_error: float = 0.0
     """The signed standard deviation of an error common to all estimates, which can cancel."""
+    model_error: Floats | float = 0.0
+    """If the models saw only a sample, each of its units' effect on the value through them."""
 
     def __add__(self, other: "Estimate") -> "Estimate":
         return Estimate(
@@ -45,11 +49,16 @@ class Estimate:
             self.influence + other.influence,
             self.extra_variance + other.extra_variance,
             self.shared_error + other.shared_error,
+            self.model_error + other.model_error,
         )
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return self + Estimate(
-            -other.value, -other.influence, other.extra_variance, -other.shared_error
+            -other.value,
+            -other.influence,
+            other.extra_variance,
+            -other.shared_error,
+            -other.model_error,
         )
 
     @property
@@ -87,6 +96,7 @@ def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
         (numerator.influence - value * denominator.influence) / scale,
         (numerator.extra_variance + value**2 * denominator.extra_variance) / scale**2,
         (numerator.shared_error - value * denominator.shared_error) / scale,
+        (numerator.model_error - value * denominator.model_error) / scale,
     )
 
 
@@ -99,7 +109,8 @@ def standard_error(estimate: Estimate, unit: Ints) -> float:
     if len(scores) < 2:
         return np.inf
     sampling_variance = scores @ scores * len(scores) / (len(scores) - 1)
-    return float(np.sqrt(sampling_variance + estimate.extra_variance + estimate.shared_error**2))
+    model_variance = estimate.shared_error**2 + np.square(estimate.model_error).sum()
+    return float(np.sqrt(sampling_variance + estimate.extra_variance + model_variance))
 
 
 def bounds(
@@ -172,45 +183,60 @@ def leverage_correction(weights: ImportanceWeights) -> Floats:
     factor is 1 under the behavior policy, and at most 20 for a row that has all the weight.
     """
     layout = weights.trajectories
-    return (1 - layout.row_weight / len(layout)) / np.maximum(1 - weights.normalized, 0.05)
+    return (1 - layout.row_weight / layout.population) / np.maximum(1 - weights.normalized, 0.05)
 
 
-def rare_event_variance(weights: ImportanceWeights, residual: Floats) -> float:
+def rare_event_variance(chunks: Iterable[tuple[ImportanceWeights, Floats]], steps: int) -> float:
     """Extra variance for large weights whose rows happened to have small residuals. Ablated.
 
     With one click in a hundred rows, the few heavy rows mostly have none, and the estimate looks
     precise. So each heavy row is assumed to have its step's typical squared residual.
+    Each chunk gives its weights and its residuals.
     """
-    layout = weights.trajectories
-    step = layout.step
-    # Sampling weights may depend on the reward, so they belong with the residual.
-    weight = weights.normalized / layout.row_weight
-    squares = (residual * layout.row_weight) ** 2
+    sums = np.zeros((8, steps))
+    for weights, residual in chunks:
+        layout = weights.trajectories
+        # Sampling weights may depend on the reward, so they belong with the residual.
+        weight, scaled = weights.normalized / layout.row_weight, residual * layout.row_weight
+        terms = _rare_event_terms(weight, scaled, layout.population)
+        sums += [np.bincount(layout.step, term, steps) for term in terms]
+    return _rare_event_variance(sums)
 
-    total_weight = np.bincount(step, weight)
-    weighted = np.bincount(step, weight * squares) / np.where(total_weight > 0, total_weight, 1.0)
-    rows, sum_of_squares = np.bincount(step), np.bincount(step, squares)
-    unweighted = sum_of_squares / rows
 
+def pooled_rare_event_variance(
+    chunks: Callable[[], Iterable[tuple[Trajectories, Floats, Floats]]],
+) -> float:
+    """`rare_event_variance` for marginal weights, which treat all the steps as one."""
+    total, row_weight, rows, episodes = 0.0, 0.0, 0, 0
+    for layout, weight, _ in chunks():
+        total += float(layout.row_weight @ np.abs(weight))
+        row_weight += float(layout.row_weight.sum())
+        rows, episodes = rows + len(weight), episodes + len(layout)
+    mean_row_weight, sums = row_weight / rows, np.zeros((8, 1))
+    for layout, weight, residual in chunks():
+        share = np.abs(weight) * mean_row_weight / (total or 1.0)
+        terms = _rare_event_terms(share, residual * layout.row_weight / mean_row_weight, rows)
+        sums[:, 0] += [term.sum() for term in terms]
+    return (total / episodes) ** 2 * _rare_event_variance(sums)
+
+
+def _rare_event_terms(weight: Floats, residual: Floats, count: int) -> list[Floats]:
+    """For each row, what `_rare_event_variance` needs the sums of."""
+    squares, excess = residual**2, (weight - 1 / count).clip(0) ** 2
+    with np.errstate(over="ignore"):
+        unweighted = [np.ones(len(weight)), squares, squares**2]
+    return [*unweighted, weight, weight**2, weight * squares, excess, excess * squares]
+
+
+def _rare_event_variance(sums: Floats) -> float:
+    rows, squares, fourth_powers, weight, weight_squares, weighted_squares, excess, seen = sums
+    weighted = weighted_squares / np.where(weight > 0, weight, 1.0)
     # If the weight is on too few rows to expect many events, the unweighted rows say what is
     # typical. A residual that comes once in k rows has a kurtosis of k.
-    kurtosis = rows * np.bincount(step, (squares / sum_of_squares.clip(1e-300)[step]) ** 2)
-    effective_rows = total_weight**2 / np.bincount(step, weight * weight).clip(1e-300)
-    events = effective_rows / kurtosis.clip(1)
-    typical = weighted + (unweighted - weighted).clip(0) / (1 + events / _ENOUGH_EVENTS)
-
-    excess_weight = (weight - 1 / len(layout)).clip(0)
-    return max(float(excess_weight**2 @ (typical[step] - squares)), 0.0)
-
-
-def pooled_rare_event_variance(layout: Trajectories, weight: Floats, residual: Floats) -> float:
-    """`rare_event_variance` for marginal weights, which treat all the steps as one."""
-    size = np.abs(weight)
-    rows = Trajectories.of(np.arange(len(size) + 1), np.zeros(len(size)), layout.row_weight)
-    with np.errstate(divide="ignore"):
-        pooled = ImportanceWeights(rows, np.log(size))
-    total = float(layout.row_weight @ size) / len(layout)
-    return total**2 * rare_event_variance(pooled, residual)
+    concentration = (np.sqrt(fourth_powers) / squares.clip(1e-300)).clip(max=1) ** 2
+    events = weight**2 / weight_squares.clip(1e-300) / (rows * concentration).clip(1)
+    typical = weighted + (squares / rows - weighted).clip(0) / (1 + events / _ENOUGH_EVENTS)
+    return max(float(excess @ typical - seen.sum()), 0.0)
 
 
 # Adjustments for the error of the value model.
@@ -231,7 +257,29 @@ def with_model_variance(direct: Estimate, correction: Estimate) -> Estimate:
     the model's part of the efficient influence function (Kallus and Uehara 2020).
     """
     influence = direct.influence + correction.influence
-    return Estimate(direct.value, influence, residual_bias_variance(correction))
+    variance = residual_bias_variance(correction)
+    return Estimate(direct.value, influence, variance, model_error=correction.model_error)
+
+
+def sampled_model_error(correction: Estimate, unit: Ints, in_sample: Ints) -> Floats:
+    """The `model_error` of a model that was fitted only on the episodes `in_sample`.
+
+    However many episodes it scores, it is only as precise as its correction is on those. With this
+    error the variance is that of the sample.
+    """
+    share = len(in_sample) / len(unit)
+    sampled_unit = np.unique(unit[in_sample], return_inverse=True)[1]
+    error: Floats = np.bincount(sampled_unit, correction.influence[in_sample]) / share
+    return error * float(np.sqrt(1 - share))
+
+
+def second_order(correction: Estimate) -> Estimate:
+    """A correction, with the `model_error` that remains after it. Ablated by `benchmarks.size`.
+
+    It removes a model's error to first order. What remains is the product of the errors of the
+    values and of the weights, which more streamed rows do not shrink.
+    """
+    return replace(correction, model_error=_SECOND_ORDER * correction.model_error)
 
 
 def residual_bias_variance(correction: Estimate) -> float:
@@ -239,17 +287,14 @@ def residual_bias_variance(correction: Estimate) -> float:
     return (correction.value / 2) ** 2
 
 
-def bootstrap_drift_variance(
-    layout: Trajectories, weight: Floats, residual: Floats, truncated: Bools, visits: float
-) -> float:
+def bootstrap_drift_variance(late_residual: Floats, visits: float) -> float:
     """Extra variance for the model's bias after truncation, which no weight corrects. Ablated.
 
     The model is assumed to go on erring as it does in the last third of the logged steps, for the
-    `visits` discounted steps that an average episode still has to go.
+    `visits` discounted steps that an average episode still has to go. `late_residual` is each
+    episode's part in the mean residual of those steps.
     """
-    late = layout.step >= 2 * int(np.median(layout.lengths[truncated])) // 3
-    mass = np.where(late, layout.cumulative_discount * weight, 0.0)
-    drift = layout.sum_by_episode(mass * residual) * visits / (mass.sum() or 1.0)
+    drift = late_residual * visits
     # The square of a sum overstates the squared bias by the sum of the squares.
     return max(float(drift.sum() ** 2 - drift @ drift), 0.0)
 

@@ -1,14 +1,14 @@
 """From transitions on disk to the episodes, and the policies in their states, for `assess`."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from reagent_lite.arrays import Bools, Ints
+from reagent_lite.arrays import Bools
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.cpe.assess import Logs, TargetPolicy
 from reagent_lite.cpe.censoring import complete_episodes
@@ -22,8 +22,10 @@ from reagent_lite.cpe.policies import (
 )
 from reagent_lite.cpe.policies.bundle import with_history_of
 from reagent_lite.cpe.report import Reason
+from reagent_lite.cpe.survey import count_versions, named_versions, survey
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.seen import doubt_about_seen, find_seen
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import fit_normalization
@@ -32,6 +34,12 @@ from reagent_lite.settings import Settings
 _log = logging.getLogger(__name__)
 
 _MAX_FIT_ROWS = 400_000  # more unscored rows would slow the value models and hardly improve them
+_SAMPLE_TO_CHUNK = 3  # the sample stays in memory beside each chunk
+_MAX_CHUNK_ROWS = 100_000
+_BYTES_PER_SCORE = 250
+_BYTES_PER_METRIC = 70
+_SHARE_FOR_SCORES = 0.7  # of the spare memory; the rest is for the sample
+_ALWAYS_SCORED = 2_000_000  # so that a budget with next to nothing to spare still has an answer
 
 
 @dataclass
@@ -51,6 +59,8 @@ def load(
 ) -> tuple[Logs, list[TargetPolicy]]:
     """Read the episodes that fit in memory, and ask each source what it would do in them.
 
+    Any others are streamed from the dataset when they are scored, so its files must stay.
+
     `split` gives the episodes to score, and others that only the models may use. By default all
     are scored that no bundle was trained on. Nor do the models use those: they would share the
     noise that the policy has learned.
@@ -63,52 +73,71 @@ def load(
     notes.left_out |= complete.left_out
     notes.reasons += complete.reasons
     split = split[0] & complete.episodes, split[1] & complete.episodes
-    scored, extra = _within_memory(dataset, *split, settings, notes)
-    read = scored | extra
-    columns = [*ARRAY_COLUMNS, "model_version", "action_probabilities"]
-    table = dataset.read(read, columns + [c for each in sources for c in each.columns(dataset)])
+    chosen, read = _within_memory(dataset, *split, len(sources), settings, notes)
+    columns = [*ARRAY_COLUMNS, *(name for each in sources for name in each.columns(dataset))]
     # A run's overrides may name features that these logs lack, and these transforms serve only
     # the value models.
     plain = settings.model_copy(update={"normalization": Settings().normalization})
     normalization = fit_normalization(dataset, read, plain)
-    actions = _all_actions(table, normalization.inputs.actions, sources)
-    episodes = to_episodes(table, normalization.inputs.model_copy(update={"actions": actions}))
+    actions = _all_actions(dataset, chosen | read, normalization.inputs.actions, sources)
+    schema = normalization.inputs.model_copy(update={"actions": actions})
+    table = dataset.read(read, [*columns, "model_version", "action_probabilities"])
+    episodes = to_episodes(table, schema)
 
-    scored = scored[read]
-    if partial := int((scored & ~episodes.from_start).sum()):
-        notes.left_out["began_before_the_logs"] = partial
-    scored &= episodes.from_start
-    if not scored.any():
+    in_sample = chosen[read] & episodes.from_start
+    if not in_sample.any():
         raise InputError(
             "Every episode to be evaluated began before the logs do, so none shows a return from "
             "its start. Give logs that reach further back."
         )
-    rows = np.flatnonzero(scored[episodes.episode_of_row])
     behavior = None
     if "action_probabilities" in table.column_names and episodes.choices is not None:
         behavior = probabilities_from_column(
             table, "action_probabilities", episodes, needed=np.empty(0, dtype=np.int64)
         )
     policies = [
-        TargetPolicy(source.distribution(table, episodes), source.name, source.model_version, own)
+        TargetPolicy(
+            source.distribution(table, episodes),
+            source.name,
+            source.model_version,
+            own,
+            elsewhere=source.distribution,
+        )
         for source, own in zip(sources, reasons, strict=True)
     ]
+    scored = read.copy()
+    scored[read] = in_sample
+    rows = np.flatnonzero(in_sample[episodes.episode_of_row])
+    versions, found = named_versions(count_versions(table, rows)), None
+    del table
+    if (chosen & ~read).any():
+        found = survey(dataset, chosen, read, schema)
+        scored, versions = found.scored, found.model_versions
+        notes.reasons.append(_streamed(int(in_sample.sum()), int(scored.sum()), settings))
+    if partial := int((chosen & ~scored).sum()):
+        notes.left_out["began_before_the_logs"] = partial
+
+    def chunks() -> Iterator[tuple[pa.Table, Episodes]]:
+        size = min(max(dataset.rows(read) // _SAMPLE_TO_CHUNK, 1), _MAX_CHUNK_ROWS)
+        for chunk in dataset.chunks(scored & ~read, columns, size):
+            yield chunk, to_episodes(chunk, schema)
+
     for text in notes.warnings:
         _log.warning(text)
-    _log.info(f"Evaluating on {int(scored.sum()):,} episodes ({len(rows):,} rows)")
-    scored_in_dataset = read.copy()
-    scored_in_dataset[read] = scored
+    _log.info(f"Evaluating on {int(scored.sum()):,} episodes ({dataset.rows(scored):,} rows)")
     logs = Logs(
         episodes=episodes,
-        scored=scored,
+        scored=in_sample,
         normalization=normalization,
         behavior_distribution=behavior,
-        model_versions=_model_versions(table, rows),
+        model_versions=versions,
         left_out=notes.left_out,
         warnings=notes.warnings + dataset.manifest.warnings,
         reasons=notes.reasons,
-        clock=read_clock(dataset, scored_in_dataset, read),
-        facts=read_log_facts(dataset, scored_in_dataset, read),
+        clock=read_clock(dataset, scored, read),
+        facts=read_log_facts(dataset, scored, read),
+        survey=found,
+        chunks=chunks,
     )
     return logs, policies
 
@@ -147,35 +176,64 @@ def _unseen(dataset: Dataset, sources: Sequence[Source], notes: _Notes) -> Bools
 
 
 def _within_memory(
-    dataset: Dataset, chosen: Bools, extra: Bools, settings: Settings, notes: _Notes
+    dataset: Dataset, chosen: Bools, extra: Bools, policies: int, settings: Settings, notes: _Notes
 ) -> tuple[Bools, Bools]:
-    budget = dataset.rows_that_fit(settings.memory_gb, settings.history.steps)
-    scored = dataset.sample(chosen, budget)
-    if dropped := int((chosen & ~scored).sum()):
-        notes.left_out["beyond_memory"] = dropped
-        text = (
-            f"To keep within memory_gb={settings.memory_gb:g}, a random sample of whole units was "
-            f"evaluated: {int(scored.sum()):,} of {int(chosen.sum()):,} episodes. Raise it for "
-            "narrower intervals."
-        )
-        notes.reasons.append(Reason(code="sampled", text=text))
-    room = min(budget - dataset.rows(scored), _MAX_FIT_ROWS)
-    return scored, dataset.sample(extra, room) if room > 0 else np.zeros_like(extra)
+    """The episodes to score, and those to hold in memory for the models."""
+    memory_gb, steps = settings.memory_gb, settings.history.steps
+    budget = dataset.rows_that_fit(memory_gb, steps, policies)
+    if dataset.rows(chosen) > budget:
+        chosen = _with_room_for_scores(dataset, chosen, settings, notes)
+        left_gb = memory_gb - _bytes_per_score(dataset, settings) * int(chosen.sum()) / 1e9
+        budget = dataset.rows_that_fit(left_gb, steps, policies)
+    sample = dataset.sample(chosen, budget)
+    room = min(budget - dataset.rows(chosen), _MAX_FIT_ROWS)
+    return chosen, sample | dataset.sample(extra, room) if room > 0 else sample
 
 
-def _all_actions(table: pa.Table, logged: list[str], sources: Sequence[Source]) -> list[str]:
+def _bytes_per_score(dataset: Dataset, settings: Settings) -> int:
+    """What each streamed episode takes: its influence on every estimate, and working space."""
+    kept = len(settings.gate.guardrails.keys() | settings.gate.ceilings.keys())
+    in_passing = 2 if dataset.manifest.table.metrics else 0
+    return _BYTES_PER_SCORE + _BYTES_PER_METRIC * (kept + in_passing)
+
+
+def _with_room_for_scores(
+    dataset: Dataset, chosen: Bools, settings: Settings, notes: _Notes
+) -> Bools:
+    """All the chosen episodes, unless even a few numbers for each would exceed the budget."""
+    each, count = _bytes_per_score(dataset, settings), int(chosen.sum())
+    most = max(_SHARE_FOR_SCORES * dataset.spare_bytes(settings.memory_gb) / each, _ALWAYS_SCORED)
+    if count <= most:
+        return chosen
+    scored = dataset.sample(chosen, int(dataset.rows(chosen) * most / count))
+    notes.left_out["beyond_memory"] = count - int(scored.sum())
+    needed = settings.memory_gb + (count - most) * each / _SHARE_FOR_SCORES / 1e9
+    text = (
+        f"Each scored episode takes {each} bytes. To keep within memory_gb={settings.memory_gb:g}, "
+        f"a random sample of whole units was scored: {int(scored.sum()):,} of {count:,} episodes. "
+        f"For narrower intervals, raise it to about {math.ceil(needed) + 1}."
+    )
+    notes.reasons.append(Reason(code="sampled", text=text))
+    return scored
+
+
+def _streamed(in_sample: int, scored: int, settings: Settings) -> Reason:
+    text = (
+        f"To keep within memory_gb={settings.memory_gb:g}, the models were fitted on a random "
+        f"sample of whole units: {in_sample:,} of the {scored:,} scored episodes. The others were "
+        "streamed through the estimators. The intervals allow for that, so more memory would "
+        "narrow those that rest on the models."
+    )
+    return Reason(code="streamed", text=text)
+
+
+def _all_actions(
+    dataset: Dataset, chosen: Bools, logged: list[str], sources: Sequence[Source]
+) -> list[str]:
     """In a row without possible_actions, the logged actions and the policies' own are possible."""
-    actions = set(logged)
-    if logged and not lists_its_actions(table).all():
-        for source in sources:
-            actions |= source.actions(table, logged)
-    return sorted(actions)
-
-
-def _model_versions(table: pa.Table, rows: Ints) -> dict[str, int]:
-    """The rows that each behavior policy decided, the most first."""
-    if "model_version" not in table.column_names or table["model_version"].null_count == len(table):
-        return {}
-    versions = pc.cast(table["model_version"].take(rows), pa.string()).fill_null("(none)")
-    counts = pc.value_counts(versions).to_pylist()
-    return {each["values"]: each["counts"] for each in sorted(counts, key=lambda c: -c["counts"])}
+    if not logged or all(
+        lists_its_actions(table).all()
+        for table in dataset.stream(chosen, ["terminal", "possible_actions"])
+    ):
+        return sorted(logged)
+    return sorted(set(logged).union(*(each.actions(dataset, chosen) for each in sources)))

@@ -27,12 +27,6 @@ class MarginalWeights:
         """[N]: the weights that are right for a Markov state."""
         return self.state_ratio * self.step_ratio
 
-    @property
-    def effective_sample_size(self) -> float:
-        """Kish's formula over the rows."""
-        weight = self.plain * self.trajectories.row_weight
-        return float(weight.sum() ** 2 / ((weight @ weight) or 1.0))
-
     def memory(self, lags: int) -> Floats:
         """[N]: what the actions of so many earlier steps add to the plain weights.
 

@@ -8,13 +8,13 @@ from scipy.special import ndtr
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import estimators, intervals, memory
 from reagent_lite.cpe.behavior import Propensities
-from reagent_lite.cpe.estimators import Sample
-from reagent_lite.cpe.fqe import History, choose_history
+from reagent_lite.cpe.fqe import choose_history
 from reagent_lite.cpe.intervals import Estimate
-from reagent_lite.cpe.memory import Bias, MemoryTerm
+from reagent_lite.cpe.memory import Bias, Measurements
 from reagent_lite.cpe.outcomes import Fitted, fit_policies
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import MarkovCheck
+from reagent_lite.cpe.samples import Rows
 from reagent_lite.settings import Settings
 
 _SUGGESTIVE = 2.33  # the z-score that one test in 100 exceeds by chance, in a given direction
@@ -50,8 +50,6 @@ class Checked:
     check: MarkovCheck | None = None
     history: Floats | None = None
     """[S, width]: the history features that the models were refitted with."""
-    history_recipe: History | None = None
-    """It computes those features for other episodes."""
 
 
 def check_and_refit(
@@ -69,7 +67,7 @@ def check_and_refit(
         return Checked(targets, behavior)
     bars = _bars(problem, settings)
     found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
-    first_p_value, steps, history, recipe = _p_value(found), 0, None, None
+    first_p_value, steps, history = _p_value(found), 0, None
     stressed = {signal: each.stressed for signal, each in found.items()}
     # Memory fades into the noise before it ends, so look back twice as far as it shows.
     span = min(2 * max(each.reach for each in found.values()), most)
@@ -80,7 +78,7 @@ def check_and_refit(
         ratios = [target.weights.step_ratio for target in targets if target.weights]
         recipe = choose_history(problem, residuals, ratios, steps)
         history = recipe.features(problem)
-        targets, behavior = fit_policies(problem, propensities, settings, history)
+        targets, behavior = fit_policies(problem, propensities, settings, recipe)
         before_refit = found
         found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
         stressed = {s: _stressed_after_refit(before_refit[s], found[s]) for s in bars}
@@ -99,7 +97,7 @@ def check_and_refit(
         longest_run=found[0].longest_run,
     )
     targets = [replace(each, memory_lags=lags, stressed=stressed) for each in targets]
-    return Checked(targets, behavior, check, history, recipe)
+    return Checked(targets, behavior, check, history)
 
 
 def _stressed_after_refit(before: Findings, after: Findings) -> Floats:
@@ -136,20 +134,19 @@ def _p_value(found: dict[int, Findings]) -> float:
 def _examine(
     targets: list[Fitted], behavior: Fitted, signal: int, bars: list[float], settings: Settings
 ) -> Findings:
-    samples = [target.sample(signal) for target in targets]
+    samples = [target.rows(signal) for target in targets]
     policy = estimators.mdr(samples[0])
     if len(samples) == 2:
         baseline = estimators.mdr(samples[1])
     else:
-        baseline = estimators.logged(behavior.sample(signal))
+        baseline = estimators.logged(behavior.rows(signal))
     lift = policy - baseline
     margin = min(abs(lift.value - bar) for bar in bars)
     tolerance = settings.gate.memory_tolerance * margin
-    aggregated = targets[0].model is not None and targets[0].model.kind == "trees"
-    terms = [memory.memory_terms(behavior.problem, s, aggregated=aggregated) for s in samples]
+    terms = [target.measure_memory(signal) for target in targets]
     every = [term for of_target in terms for term in of_target]
     windows = [bias for term in every for bias in term.windows]
-    singles = [bias for term in every for bias in term.single_lags()]
+    singles = [bias for term in every for bias in term.single_lags]
     joint = [bias for term in every for bias in term.runs + term.closest_histories]
     p_value, reach = _test(windows, singles, joint, tolerance, settings.gate.markov_level)
 
@@ -161,7 +158,7 @@ def _examine(
 
 
 def _possible_biases(
-    terms: list[list[MemoryTerm]], lags: int, margin: float, tolerance: float
+    terms: list[list[Measurements]], lags: int, margin: float, tolerance: float
 ) -> tuple[Floats, Floats]:
     """`Findings.measured` and `Findings.stressed`, as shifts from the values of plain MDR.
 
@@ -212,27 +209,22 @@ def _test(
     return min(1.0, *(p for _, p in tests)), reach
 
 
-def _affordable_lags(samples: list[Sample], lift: Estimate, margin: float, least: int) -> int:
+def _affordable_lags(samples: list[Rows], lift: Estimate, margin: float, least: int) -> int:
     """Each lag makes the correction safer and wider. Double them while the lift is easy to find.
 
     A lift as large as the whole interval is found 97 times in 100.
     `lift` is the plain one. It is far more precise than the correction, so choosing by it does not
     favor a correction that happens to be high.
     """
-    layout = samples[0].trajectories
-
-    def correction(sample: Sample, lags: int) -> Estimate:
-        assert sample.marginal is not None
-        return sample.correction(sample.marginal.memory(lags))
 
     def is_affordable(lags: int) -> bool:
-        corrected = lift + correction(samples[0], lags)
+        corrected = lift + estimators.memory_correction(samples[0], lags)
         if len(samples) == 2:
-            corrected -= correction(samples[1], lags)
-        low, high = intervals.bounds(corrected, layout.unit)
+            corrected -= estimators.memory_correction(samples[1], lags)
+        low, high = intervals.bounds(corrected, samples[0].episodes.unit)
         return high - low <= margin
 
-    most = memory.most_lags(layout)
+    most = memory.most_lags(samples[0].head.trajectories)
     lags = min(least, most)
     while lags < most and is_affordable(min(2 * lags, most)):
         lags = min(2 * lags, most)

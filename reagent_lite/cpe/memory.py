@@ -6,6 +6,7 @@ the actions in which the policy differs from the behavior policy. So a hidden tr
 of a user's rewards alike, and does no harm, does not show here.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,8 @@ import numpy as np
 
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import intervals
-from reagent_lite.cpe.estimators import Sample
 from reagent_lite.cpe.problem import Problem
+from reagent_lite.cpe.samples import Sample
 from reagent_lite.cpe.weights import Trajectories
 
 _MAX_LAGS = 64
@@ -117,6 +118,48 @@ class MemoryTerm:
         typical = np.average(self.residual**2, weights=layout.row_weight)
         variance = max(scores @ scores, typical * (weight @ weight))
         return Bias(lags, mean * float(weight.sum()), float(np.sqrt(variance)))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """All that the Markov check takes from a `MemoryTerm`, without its rows."""
+
+    windows: list[Bias]
+    single_lags: list[Bias]
+    runs: list[Bias]
+    closest_histories: list[Bias]
+
+    def over(self, lags: int) -> Bias:
+        """The shortest window with so many lags, or else the longest."""
+        return next((each for each in self.windows if each.lags >= lags), self.windows[-1])
+
+
+def measure(term: MemoryTerm) -> Measurements:
+    return Measurements(term.windows, term.single_lags(), term.runs, term.closest_histories)
+
+
+def pooled(shares: Sequence[float], chunks: Sequence[Measurements]) -> Measurements:
+    """The mean over chunks with these shares of the episodes, for the lags that most measure."""
+
+    def pool(of_chunks: list[list[Bias]]) -> list[Bias]:
+        sums: dict[int, Floats] = {}
+        for share, biases in zip(shares, of_chunks, strict=True):
+            for bias in biases:
+                terms = share, share * bias.value, (share * bias.error) ** 2
+                sums[bias.lags] = sums.get(bias.lags, np.zeros(3)) + terms
+        enough = min(sum(shares) / 2, max((each[0] for each in sums.values()), default=0.0))
+        return [
+            Bias(lags, float(value / share), float(np.sqrt(variance) / share))
+            for lags, (share, value, variance) in sorted(sums.items())
+            if share >= enough
+        ]
+
+    return Measurements(
+        pool([each.windows for each in chunks]),
+        pool([each.single_lags for each in chunks]),
+        pool([each.runs for each in chunks]),
+        pool([each.closest_histories for each in chunks]),
+    )
 
 
 def most_lags(layout: Trajectories) -> int:

@@ -15,9 +15,9 @@ from reagent_lite.cpe.report import Interval, Metric, Outcome, PerDecision, Reas
 from reagent_lite.settings.evaluation import Gate
 
 
-def events(problem: Problem, signal: int) -> Floats:
+def events(fitted: Fitted, signal: int) -> Floats:
     """The size of each return that is not the commonest one, measured from that."""
-    returns = problem.trajectories.returns(problem.signals[problem.rows, signal])
+    returns = fitted.rows(signal).by_episode(lambda chunk: chunk.trajectories.returns(chunk.reward))
     rounded = np.round(returns / (np.abs(returns).max() or 1.0), 9)
     _, first, counts = np.unique(rounded, return_index=True, return_counts=True)
     commonest = first[counts.argmax()]
@@ -30,7 +30,7 @@ def summarize_metric(
 ) -> Metric:
     """The metric's part of the report, with whether it keeps its guardrail and its ceiling."""
     problem, lift = targets[0].problem, outcome.lift
-    sizes = events(problem, 1 + list(problem.episodes.metrics).index(name))
+    sizes = events(targets[0], 1 + list(problem.episodes.metrics).index(name))
     unseen = 0.0
     if len(sizes) < gate.min_events:
         unseen = _reach_of_rare_events(sizes, min(each.effective_sample_size for each in targets))
@@ -56,14 +56,14 @@ def per_decision(
     comparisons: int,
 ) -> PerDecision:
     """A metric's return over the discounted number of decisions, which the policy changes too."""
-    values = problem.signals[:, metric.signal]
+    values = problem.signal_values(metric.signal)
     possible = float(values.min()), float(values.max())
 
     def mean(totals: dict[str, Estimate], counts: dict[str, Estimate]) -> Interval | None:
         if headline not in totals or headline not in counts or counts[headline].value <= 0:
             return None
         ratio = intervals.ratio(totals[headline], counts[headline])
-        return intervals.interval(ratio, problem.unit, possible, comparisons)
+        return intervals.interval(ratio, problem.all_scored.unit, possible, comparisons)
 
     return PerDecision(
         policy=mean(metric.policy, decisions.policy),

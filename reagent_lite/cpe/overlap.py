@@ -14,6 +14,7 @@ from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, Support, blocki
 from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import EvidenceKind, Reason
+from reagent_lite.cpe.samples import Sample
 from reagent_lite.settings.evaluation import Gate
 
 
@@ -22,7 +23,7 @@ def best_evidence(targets: list[Fitted], behavior: BehaviorChecks, gate: Gate) -
     if all(_weights_suffice(target, behavior, gate) for target in targets):
         return "importance_weights"
     least, problem = gate.min_effective_sample_size, targets[0].problem
-    if gate.allow_model_only or problem.trajectories.lengths.max() == 1:
+    if gate.allow_model_only or problem.all_scored.lengths.max() == 1:
         enough = all(target.effective_sample_size >= least for target in targets)
         return "importance_weights" if enough else "model"
     # Marginal weights are the cure for weights that collapse, not for too few episodes.
@@ -30,15 +31,14 @@ def best_evidence(targets: list[Fitted], behavior: BehaviorChecks, gate: Gate) -
         _is_collapsed(each, gate) for each in targets
     ):
         return "model"
-    marginal = [target.sample().marginal for target in targets]
-    if all(each and each.effective_sample_size >= least for each in marginal):
+    if all((target.reward_rows.marginal_sample_size or 0) >= least for target in targets):
         return "marginal_weights"
     return "model"
 
 
 def _logged_sample_size(problem: Problem) -> float:
     """The effective sample size of the behavior policy itself."""
-    weight = problem.trajectories.sample_weight
+    weight = problem.all_scored.sample_weight
     return float(weight.sum() ** 2 / (weight @ weight))
 
 
@@ -54,7 +54,7 @@ def _weights_suffice(target: Fitted, behavior: BehaviorChecks, gate: Gate) -> bo
         return True
     # Uneven weights can look sufficient just because the logs lack the episodes that would have the
     # largest. Then their mean falls short of 1.
-    weights = diagnostics.summarize_weights(target.weights)
+    weights = diagnostics.summarize_weights(target.reward_rows)
     return weights.mean.value > 1 or not _mean_weight_is_off(target, weights, behavior, gate)
 
 
@@ -64,14 +64,14 @@ def _mean_weight_is_off(
     """With true propensities, a shortfall is the share of episodes that the logs cannot show."""
     short = weights.mean.value < 1 and behavior.propensities.source == "logged"
     margin = gate.max_unsupported if short else gate.mean_weight_tolerance
-    return intervals.excludes(weights.mean, target.problem.unit, 1.0, margin)
+    return intervals.excludes(weights.mean, target.problem.all_scored.unit, 1.0, margin)
 
 
 def _step_ratio_is_off(evidence: Evidence, weights: WeightSummary) -> bool:
     margin = evidence.gate.mean_ratio_tolerance
     if evidence.behavior.propensities.source != "logged":
         margin *= 3
-    return intervals.excludes(weights.mean_ratio, evidence.problem.unit, 1.0, margin)
+    return intervals.excludes(weights.mean_ratio, evidence.unit, 1.0, margin)
 
 
 def _horizon_remark(evidence: Evidence) -> str:
@@ -109,7 +109,7 @@ def _actions(evidence: Evidence) -> Iterator[Reason]:
 def _importance_weights(evidence: Evidence) -> Iterator[Reason]:
     if evidence.kind == "marginal_weights":
         return
-    gate, episodes = evidence.gate, len(evidence.problem.scored)
+    gate, episodes = evidence.gate, len(evidence.unit)
     for support in evidence.supports:
         weights, role, size = support.weights, support.role, support.fitted.effective_sample_size
         if weights is None:
@@ -139,7 +139,8 @@ def _marginal_weights(evidence: Evidence) -> Iterator[Reason]:
         return
     gate = evidence.gate
     for support in evidence.supports:
-        assert support.marginal and support.edge
+        assert support.edge
+        size = support.fitted.reward_rows.marginal_sample_size or 0.0
         role, edge = support.role, support.edge
         if edge.share > gate.max_edge_share:
             what = "what led up to them" if edge.feature is None else repr(edge.feature)
@@ -150,7 +151,7 @@ def _marginal_weights(evidence: Evidence) -> Iterator[Reason]:
                 "goes on into states that they never reach, where its outcome is a guess. Log with "
                 "a behavior policy closer to it, for example in a small live test.",
             )
-        elif (size := support.marginal.effective_sample_size) < gate.min_effective_sample_size:
+        elif size < gate.min_effective_sample_size:
             yield blocking(  # only after a refit with history, or else the evidence is the model
                 "low_effective_sample_size",
                 f"Few logged rows have a history like the {role}'s: their effective sample size is "
@@ -220,7 +221,7 @@ def _heavy_weights(evidence: Evidence) -> Iterator[Reason]:
     """A few heavy episodes block a verdict only if it does not hold without their units."""
     if evidence.kind not in ("importance_weights", "marginal_weights"):
         return
-    unit, limit = evidence.problem.unit, evidence.gate.max_weight_share
+    unit, limit = evidence.unit, evidence.gate.max_weight_share
     shares = np.max([_episode_shares(evidence, each) for each in evidence.supports], axis=0)
     if shares.max() <= limit:
         return
@@ -236,12 +237,14 @@ def _heavy_weights(evidence: Evidence) -> Iterator[Reason]:
 
 
 def _episode_shares(evidence: Evidence, support: Support) -> Floats:
+    def marginal_weight(chunk: Sample) -> Floats:
+        assert chunk.marginal is not None
+        return chunk.trajectories.sum_by_episode(chunk.marginal.plain)
+
+    rows = support.fitted.reward_rows
     if evidence.kind == "importance_weights":
-        assert support.fitted.weights is not None
-        return support.fitted.weights.final_normalized
-    assert support.marginal is not None
-    layout = evidence.problem.trajectories
-    totals = layout.sum_by_episode(support.marginal.plain) * layout.sample_weight
+        return rows.final_shares
+    totals = rows.by_episode(marginal_weight) * evidence.sample_weight
     return totals / (float(totals.sum()) or 1.0)
 
 

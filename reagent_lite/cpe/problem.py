@@ -1,6 +1,6 @@
 """Episodes and policies in the one form that the models work on, whatever the kind of action."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from reagent_lite.arrays import Bools, Floats, Ints, offsets_of, owners_of
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.cpe.duplicates import Duplicates, find_duplicates
 from reagent_lite.cpe.features import normalize, normalize_observations, normalized_width
+from reagent_lite.cpe.samples import ScoredEpisodes
+from reagent_lite.cpe.survey import Survey
 from reagent_lite.cpe.weights import Trajectories
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.episodes import Episodes
@@ -63,6 +65,10 @@ class Problem:
     """[N]: the logged action's index among the C candidates."""
     targets: list[Target]
     duplicates: Duplicates | None
+    survey: Survey | None = None
+    """Of all the scored episodes, if this problem holds only a sample of them."""
+    streamed: Callable[[], Iterable["Problem"]] = tuple
+    """It reads the others, as problems with the same targets, in the dataset's order."""
 
     @property
     def named_actions(self) -> bool:
@@ -122,8 +128,43 @@ class Problem:
 
     @property
     def unit(self) -> Ints:
-        """The unit of each scored episode, numbered from 0."""
+        """The unit of each scored episode in memory, numbered from 0."""
         return self.trajectories.unit
+
+    @cached_property
+    def all_scored(self) -> ScoredEpisodes:
+        """The episodes that the report's estimates are of, whether in memory or streamed."""
+        survey = self.survey
+        if survey is None:
+            layout = self.trajectories
+            return ScoredEpisodes(layout.lengths, layout.sample_weight, layout.unit)
+        return ScoredEpisodes(
+            survey.lengths.clip(max=self.horizon) if self.horizon else survey.lengths,
+            survey.sample_weight / survey.sample_weight.mean(),
+            np.unique(survey.unit, return_inverse=True)[1],
+            np.flatnonzero(survey.in_sample),
+        )
+
+    @cached_property
+    def all_truncated(self) -> int:
+        """How many of those are `truncated`."""
+        if self.survey is None or self.gamma == 0:
+            return int(self.truncated.sum())
+        within_horizon = self.survey.lengths < (self.horizon or np.inf)
+        return int((within_horizon & ~self.survey.terminal).sum())
+
+    def first_values(self, feature: int) -> Floats:
+        """One encoded feature of the first state of each of `all_scored`."""
+        if self.survey:
+            return self.survey.first_values(feature)
+        values: Floats = self.episodes.states[self.episodes.offsets[self.scored], feature]
+        return values
+
+    def signal_values(self, signal: int) -> Floats:
+        """A reward or metric in the rows in memory, and its extremes in the streamed ones."""
+        if self.survey is None or signal == len(self.survey.extremes):  # the count of decisions
+            return self.signals[:, signal]
+        return np.concatenate([self.signals[:, signal], self.survey.extremes[signal]])
 
     @cached_property
     def truncated(self) -> Bools:
@@ -146,6 +187,8 @@ class Problem:
     def time_limit(self) -> int | None:
         """The length at which the episodes are evidently made to end, if there is one."""
         lengths = np.diff(self.episodes.offsets)
+        if self.survey and self.survey.lengths.max() > lengths.max():
+            return None
         longest = lengths == lengths.max()
         common = longest.sum() >= min(max(5, 0.02 * len(lengths)), len(lengths))
         return int(lengths.max()) if common and self.episodes.terminal[longest].all() else None
@@ -195,9 +238,12 @@ class Problem:
         discount = float(self.discount.max())
         if discount < 1:
             most_steps = (1 - discount**most_steps) / (1 - discount)
-        elif self.episodes.terminal.all():
-            most_steps = min(most_steps, self.episodes.step.max() + 1)
-        low, high = self.signals[:, signal].min(), self.signals[:, signal].max()
+        elif self.episodes.terminal.all() and not self.all_truncated:
+            most_steps = min(
+                most_steps, max(self.episodes.step.max() + 1, self.all_scored.lengths.max())
+            )
+        values = self.signal_values(signal)
+        low, high = values.min(), values.max()
         return (
             float(low * most_steps if low < 0 else low),
             float(high * most_steps if high > 0 else high),
@@ -222,6 +268,7 @@ def build_problem(
     policies: Sequence[Distribution],
     normalization: Normalization,
     settings: Settings,
+    survey: Survey | None = None,
 ) -> Problem:
     """The problem of estimating these policies' returns from the start of the scored episodes."""
     gamma = settings.gamma if settings.cpe.gamma is None else settings.cpe.gamma
@@ -229,8 +276,10 @@ def build_problem(
     goes_on = ~episodes.complete | (episodes.next_state >= 0)
     continuing = replace(episodes, next_state=np.where(goes_on, 0, -1))
     horizon = settings.cpe.horizon
-    if horizon is None and gamma == 1 and not episodes.terminal.any():
-        horizon = int(episodes.step.max()) + 1  # an endless episode has no undiscounted return
+    any_ends = episodes.terminal.any() or (survey is not None and survey.terminal.any())
+    if horizon is None and gamma == 1 and not any_ends:
+        # An endless episode has no undiscounted return.
+        horizon = max(int(episodes.step.max()) + 1, int(survey.lengths.max()) if survey else 0)
 
     duplicates = find_duplicates(episodes)
     if duplicates:
@@ -269,6 +318,7 @@ def build_problem(
         logged_action=logged_action,
         targets=[Target(*pair) for pair in zip(matrices, policies, strict=True)],
         duplicates=duplicates,
+        survey=survey,
     )
 
 

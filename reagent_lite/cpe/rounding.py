@@ -85,7 +85,7 @@ def _is_designed(logged: Floats, candidates: Ints | None, decimals: int) -> bool
 def _is_contradicted(evidence: Evidence) -> bool:
     """Whether the actions' frequencies show that the logged values are not exact."""
     weights = evidence.supports[0].weights
-    if weights and intervals.excludes(weights.mean_ratio, evidence.problem.unit, 1.0, 0.01):
+    if weights and intervals.excludes(weights.mean_ratio, evidence.unit, 1.0, 0.01):
         return evidence.supports[0].unsupported <= evidence.gate.max_unsupported
     return evidence.behavior.propensity_excess is not None
 

@@ -3,11 +3,12 @@
 An episode's segment comes from its first state, which the policy's own actions cannot have moved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.stats import chi2
 
 from reagent_lite.arrays import Floats, Ints
@@ -29,8 +30,8 @@ class Population:
     """The scored episodes."""
 
     features: Sequence[Feature]
-    first_states: Floats
-    """[E, features], encoded but not normalized."""
+    first_values: Callable[[int], Floats]
+    """By a feature's index, its values in the first states, encoded but not normalized."""
     sample_weight: Floats
     unit: Ints
 
@@ -39,7 +40,7 @@ class Population:
 class _Partition:
     feature: str
     labels: list[str]
-    group: Ints
+    group: NDArray[np.int8]
     """[E]: an index into `labels`."""
 
 
@@ -62,7 +63,7 @@ def lift_by_segment(
     for name in columns if named is None else dict.fromkeys(named):
         feature, index = columns[name]
         most, fewest = (_DEFAULT_VALUES, least) if named is None else (_NAMED_VALUES, 1)
-        partition = _partition(feature, population.first_states[:, index], most, fewest)
+        partition = _partition(feature, population.first_values(index), most, fewest)
         if named is not None or len(partition.labels) > 1:
             partitions.append(partition)
     comparisons *= sum(len(each.labels) for each in partitions)
@@ -124,7 +125,7 @@ def _partition(feature: Feature, column: Floats, most_values: int, fewest: int) 
     group = np.where(known, group, len(labels))
     labels.append("(missing)")
     present, group = np.unique(group, return_inverse=True)
-    return _Partition(feature.name, [labels[index] for index in present], group)
+    return _Partition(feature.name, [labels[index] for index in present], group.astype(np.int8))
 
 
 def _most_telling(
@@ -143,7 +144,7 @@ def _most_telling(
     return sorted(partitions, key=order)[:_DEFAULT_FEATURES]
 
 
-def _heterogeneity(scores: Floats, weight: Floats, group: Ints) -> float:
+def _heterogeneity(scores: Floats, weight: Floats, group: NDArray[np.int8]) -> float:
     """The log p-value of equal means in all groups, by a chi-square test. It only ranks."""
     total = np.bincount(group, weight)
     means = np.bincount(group, weight * scores) / total

@@ -1,5 +1,7 @@
 """An estimate within some of the episodes, from each episode's part in the whole estimate."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints
@@ -11,7 +13,8 @@ _ENOUGH_EVENTS = 20  # from about this many, a subgroup estimates its own varian
 def episode_scores(estimate: Estimate, sample_weight: Floats) -> Floats:
     """[E]: one number an episode, whose weighted mean is the estimate, as a DR score is."""
     share = sample_weight / sample_weight.sum()
-    return estimate.value + estimate.influence / share - float(estimate.influence.sum())
+    scores: Floats = estimate.value + estimate.influence / share - float(estimate.influence.sum())
+    return scores
 
 
 def within(
@@ -34,4 +37,4 @@ def within(
     shortfall = max(squares.sum() / part - influence @ influence, 0.0)
     variance = estimate.extra_variance / part + shortfall / (1 + (events / _ENOUGH_EVENTS) ** 2)
     units = np.unique(unit[members], return_inverse=True)[1]
-    return Estimate(value, influence, float(variance), estimate.shared_error), units
+    return replace(estimate, value=value, influence=influence, extra_variance=variance), units

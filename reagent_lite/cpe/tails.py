@@ -19,7 +19,7 @@ _FEWEST_IN_A_TAIL = 5
 def outliers(evidence: Evidence) -> Iterator[Reason]:
     """A stray value, such as a timestamp sent as a reward, blocks a verdict that it could sway."""
     for signal, metric in enumerate([None, *evidence.problem.episodes.metrics]):
-        values = evidence.problem.signals[:, signal]
+        values = evidence.problem.signal_values(signal)
         stray = _stray_values(values, evidence.gate)
         if len(stray) == 0:
             continue

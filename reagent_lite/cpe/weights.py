@@ -24,6 +24,8 @@ class Trajectories:
     """[E]: each episode's sampling weight, scaled to a mean of 1."""
     unit: Ints
     """[E]: each episode's unit, numbered from 0 without gaps. Units are independent."""
+    among: int | None = None
+    """If these episodes are one chunk of the scored ones, the number of all."""
 
     @classmethod
     def of(
@@ -40,6 +42,10 @@ class Trajectories:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def population(self) -> int:
+        return self.among or len(self)
 
     @cached_property
     def episode(self) -> Ints:
@@ -124,10 +130,22 @@ class Trajectories:
 class ImportanceWeights:
     """Per-decision weights: the product, up to each row, of target over behavior probability."""
 
-    def __init__(self, trajectories: Trajectories, log_ratio: Floats) -> None:
-        self.trajectories = trajectories
-        self.log_ratio = log_ratio
-        self.log_cumulative = trajectories.cumulative_sum(log_ratio)
+    def __init__(
+        self, trajectories: Trajectories, log_ratio: Floats, estimated: bool = False
+    ) -> None:
+        """`estimated` says that the propensities come from a model."""
+        self.trajectories, self.log_ratio, self.estimated = trajectories, log_ratio, estimated
+        self._log_sums_of_all: Floats | None = None
+
+    def within(self, chunk: Trajectories, log_sums: Floats | None) -> "ImportanceWeights":
+        """These weights as one chunk of several, whose `log_sums` add up to the given ones."""
+        weights = ImportanceWeights(chunk, self.log_ratio, self.estimated)
+        weights._log_sums_of_all = log_sums
+        return weights
+
+    @cached_property
+    def log_cumulative(self) -> Floats:
+        return self.trajectories.cumulative_sum(self.log_ratio)
 
     @cached_property
     def cumulative(self) -> Floats:
@@ -145,14 +163,18 @@ class ImportanceWeights:
         """[N]: the log of the importance weight times the sampling weight."""
         return self.log_cumulative + np.log(self.trajectories.row_weight)
 
-    @cached_property
-    def log_normalizer(self) -> Floats:
+    def log_sums(self, steps: int) -> Floats:
         """[steps]: the log of each step's sum of weights. A finished episode keeps its last."""
         layout = self.trajectories
-        longest = int(layout.lengths.max())
-        finished = _log_sum_exp(layout.lengths, self.log_total[layout.last], longest + 1)[:-1]
-        running = _log_sum_exp(layout.step, self.log_total, longest)
-        sums = np.logaddexp(running, np.logaddexp.accumulate(finished))
+        finished = _log_sum_exp(layout.lengths, self.log_total[layout.last], steps + 1)[:-1]
+        running = _log_sum_exp(layout.step, self.log_total, steps)
+        return np.logaddexp(running, np.logaddexp.accumulate(finished))
+
+    @cached_property
+    def log_normalizer(self) -> Floats:
+        sums = self._log_sums_of_all
+        if sums is None:
+            sums = self.log_sums(int(self.trajectories.lengths.max()))
         return np.where(np.isneginf(sums), 0.0, sums)  # so that all-zero weights stay 0, not NaN
 
     @cached_property
@@ -168,19 +190,23 @@ class ImportanceWeights:
         return layout.first + np.add.reduceat(counts, layout.first) - 1
 
     @cached_property
-    def final_normalized(self) -> Floats:
-        """[E]: each episode's share of the weight in `final_rows`; all 0 if none has any."""
-        logs = self.log_total[self.final_rows]
-        if np.isneginf(logs.max()):
-            return np.zeros(len(logs))
-        scaled: Floats = np.exp(logs - logs.max())
-        return scaled / float(scaled.sum())
-
-    @property
     def effective_sample_size(self) -> float:
-        """Kish's formula: the number of unweighted episodes that would be as precise."""
-        squares = float(self.final_normalized @ self.final_normalized)
-        return 1 / squares if squares else 0.0
+        """By the weights in `final_rows`."""
+        return sample_size(normalized(self.log_total[self.final_rows]))
+
+
+def normalized(log_weights: Floats) -> Floats:
+    """Each one's share of the total weight; all 0 if none has any."""
+    if np.isneginf(log_weights.max()):
+        return np.zeros(len(log_weights))
+    scaled: Floats = np.exp(log_weights - log_weights.max())
+    return scaled / float(scaled.sum())
+
+
+def sample_size(shares: Floats) -> float:
+    """Kish's formula: the number of unweighted episodes that would be as precise."""
+    squares = float(shares @ shares)
+    return 1 / squares if squares else 0.0
 
 
 def _log_sum_exp(groups: Ints, logs: Floats, count: int) -> Floats:

@@ -1,5 +1,6 @@
 """An index of the episodes in a folder of transitions, by which any subset of them is read."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from reagent_lite.arrays import Bools, Hashes, Ints
+from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of
 from reagent_lite.data.convert import episode_offsets, unit_hashes
 from reagent_lite.data.windows import ARRIVALS, HISTORY_COLUMNS, served_steps
 from reagent_lite.errors import InputError
@@ -30,6 +31,10 @@ _PROCESS_BYTES = 0.85e9  # torch, Arrow and the rest, before any data
 _BYTES_PER_EPISODE = 30  # this index, and the masks over it
 _BYTES_PER_VALUE = 100  # Arrow's copies, the encoded and normalized arrays, and working space
 _BYTES_PER_EARLIER_VALUE = 25  # a value of an earlier step: raw, normalized, and a copy of that
+_VALUES_AT_ONCE = 3_000_000
+_NARROW_COLUMNS = frozenset(
+    ["terminal", "truncated", "timestamp", "ds", "sequence_number", "mdp_id", "sample_weight"]
+)
 _REBUILD = "Run `reagent-lite timeline` again."
 
 
@@ -86,7 +91,7 @@ class Dataset:
         """What a process that keeps to this budget has left for data."""
         return max(memory_gb * 1e9 - _PROCESS_BYTES - _BYTES_PER_EPISODE * len(self), 0.1e9)
 
-    def rows_that_fit(self, memory_gb: float, history_steps: int = 0) -> int:
+    def rows_that_fit(self, memory_gb: float, history_steps: int = 0, policies: int = 1) -> int:
         """How many rows can be worked on at once by a process that keeps to this budget."""
         per_value = _BYTES_PER_VALUE + history_steps * _BYTES_PER_EARLIER_VALUE
         return int(self.spare_bytes(memory_gb) / (per_value * self._values_per_row))
@@ -117,15 +122,52 @@ class Dataset:
     def stream(
         self, chosen: Bools, columns: Sequence[str] = ARRAY_COLUMNS, blocks: Ints | None = None
     ) -> Iterator[pa.Table]:
-        """The chosen episodes, a block of whole ones at a time: all blocks, or those numbered."""
+        """The chosen episodes, some whole ones at a time: of all blocks, or of those numbered."""
         names = self._present(columns)
         for number in self.blocks_with(chosen) if blocks is None else blocks:
             block = self._blocks[number]
-            keep = chosen[block.episodes].repeat(self.length[block.episodes])
             with _opened(block.file) as parquet:
-                table = parquet.read_row_groups(block.row_groups, names)
+                yield from self._read_block(parquet, block, chosen[block.episodes], names)
+
+    def chunks(self, chosen: Bools, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        """The chosen episodes in order, as tables of whole ones with about so many rows each."""
+        count = math.ceil(self.rows(chosen) / rows)
+        size, waiting = math.ceil(self.rows(chosen) / max(count, 1)), []
+        for table in self.stream(chosen, columns):
+            waiting.append(table)
+            while sum(map(len, waiting)) >= size:
+                joined = pa.concat_tables(waiting)
+                offsets = episode_offsets(joined)
+                end = offsets[np.searchsorted(offsets, size)]
+                waiting = [joined.slice(end)]
+                yield joined.slice(0, end)
+        if sum(map(len, waiting)):
+            yield pa.concat_tables(waiting)
+
+    def _read_block(
+        self, parquet: pq.ParquetFile, block: _Block, chosen: Bools, names: list[str]
+    ) -> Iterator[pa.Table]:
+        """All at once, unless the rows are so wide that it would take too much memory."""
+        lengths = self.length[block.episodes]
+        keep, offsets = chosen.repeat(lengths), offsets_of(lengths)
+        rows = max(int(_VALUES_AT_ONCE / self._values_per_row), 1)
+        if len(keep) <= rows or _NARROW_COLUMNS.issuperset(names):
+            table = parquet.read_row_groups(block.row_groups, names)
             # Parquet also takes a name with a dot for a path into a struct, hence the `select`.
             yield table.select(names).slice(block.first_row, len(keep)).filter(keep)
+            return
+        waiting, read, done = [], -block.first_row, 0
+        for batch in parquet.iter_batches(rows, block.row_groups, names):
+            waiting.append(pa.table(batch).select(names).slice(max(-read, 0)))
+            read += len(batch)
+            end = offsets[max(int(np.searchsorted(offsets, read, side="right")) - 1, 0)]
+            if end > done:
+                joined = pa.concat_tables(waiting)
+                if keep[done:end].any():
+                    yield joined.slice(0, end - done).filter(keep[done:end])
+                waiting, done = [joined.slice(end - done)], end
+            if done == len(keep):
+                break
 
     def blocks_with(self, chosen: Bools) -> Ints:
         """The numbers of the blocks that hold any chosen episode."""

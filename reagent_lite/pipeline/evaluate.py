@@ -221,23 +221,24 @@ def _assess_logs(
     candidates = list(sources.values())
     is_logged = isinstance(baseline, str) and baseline == "logged"
     baselines = [] if baseline is None or is_logged else [_source(baseline, "baseline")]
-    with open_transitions(data, settings) as transitions, stage("Reading and normalization"):
-        dataset = Dataset(transitions)
-        settings = _with_discount_of(candidates, settings)
-        check_guardrails(settings, dataset.manifest.table.metrics)
-        check_segments(settings, dataset.manifest.table.state_features)
-        logs, policies = load(dataset, candidates + baselines, settings)
+    with open_transitions(data, settings) as transitions:
+        with stage("Reading and normalization"):
+            dataset = Dataset(transitions)
+            settings = _with_discount_of(candidates, settings)
+            check_guardrails(settings, dataset.manifest.table.metrics)
+            check_segments(settings, dataset.manifest.table.state_features)
+            logs, policies = load(dataset, candidates + baselines, settings)
 
-    policies = _with_bundles(policies, candidates + baselines)
-    against: BaselinePolicy = "logged" if is_logged else None
-    if baselines:
-        against = policies.pop()
-    named = [replace(policy, name=name) for name, policy in zip(sources, policies, strict=True)]
-    assessments = []
-    with stage("Evaluation", len(named)) as advance:
-        for assessment in assess(logs, named, against, settings):
-            assessments.append(assessment)
-            advance()
+        policies = _with_bundles(policies, candidates + baselines)
+        against: BaselinePolicy = "logged" if is_logged else None
+        if baselines:
+            against = policies.pop()
+        named = [replace(policy, name=name) for name, policy in zip(sources, policies, strict=True)]
+        assessments = []
+        with stage("Evaluation", len(named)) as advance:
+            for assessment in assess(logs, named, against, settings):
+                assessments.append(assessment)
+                advance()
     return assessments
 
 

@@ -9,8 +9,8 @@ from pytest import approx
 
 from reagent_lite.arrays import offsets_of, take_groups
 from reagent_lite.cpe import estimators, intervals
-from reagent_lite.cpe.estimators import Bootstrap, Sample, Values
 from reagent_lite.cpe.intervals import Estimate, bounds, standard_error
+from reagent_lite.cpe.samples import Bootstrap, Sample, Values
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 
 WEIGHTED = estimators.ips, estimators.wips, estimators.dr, estimators.wdr

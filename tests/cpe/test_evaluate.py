@@ -298,7 +298,7 @@ def test_one_step_rows_are_found_wherever_they_stand():
     assert seen.tolist() == [False] * 100 + [True] * 300
 
 
-def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, monkeypatch):
+def test_a_run_is_reported_on_its_test_episodes_even_if_they_exceed_memory(tmp_path, monkeypatch):
     policy, settings = Bundle(bundle_at(tmp_path / "a")), load_settings()
     with open_transitions(MDP.logs(BEHAVIOR, episodes=3000)) as transitions:
         dataset = Dataset(transitions)
@@ -308,8 +308,9 @@ def test_a_run_is_reported_on_its_test_episodes_and_sampled_to_fit(tmp_path, mon
         sampled = evaluate_bundle(dataset, test, policy, settings, fit_on=~test)
     assert (report.episodes, report.data.rows) == (900, dataset.rows(test))
     assert near(report.headline, MDP.value(MDP.policy_of(tmp_path / "a"), GAMMA), 0.35)
-    assert sampled.episodes + sampled.data.left_out["beyond_memory"] == 900
-    assert sampled.data.rows < 2500 and "sampled" in {reason.code for reason in sampled.reasons}
+    assert (sampled.episodes, sampled.data.rows) == (900, dataset.rows(test))
+    assert "streamed" in {reason.code for reason in sampled.reasons}
+    assert sampled.estimates["wips"].value == pytest.approx(report.estimates["wips"].value)
 
 
 def test_intervals_widen_when_episodes_share_a_customer():

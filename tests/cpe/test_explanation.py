@@ -135,7 +135,7 @@ def test_the_intervals_hold_at_once_though_the_features_are_chosen_by_them(rate)
     for _ in range(100):
         scores = (rng.random(count) < rate) - rate  # no lift in any segment
         states = rng.integers(6, size=(count, len(features))).astype(float)
-        population = Population(features, states, np.ones(count), np.arange(count))
+        population = Population(features, states.T.__getitem__, np.ones(count), np.arange(count))
         lift = intervals.mean(scores, np.ones(count))
         segments = lift_by_segment(lift, population, [], rl.Settings(), 1)
         assert len(segments) == 18

@@ -14,8 +14,8 @@ from benchmarks.cpe_problems import states_in, with_column
 from reagent_lite.arrays import offsets_of
 from reagent_lite.cpe import estimators, markov
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
-from reagent_lite.cpe.estimators import Sample, Values
 from reagent_lite.cpe.memory import MemoryTerm
+from reagent_lite.cpe.samples import Sample, Values
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
 from reagent_lite.envs.finite import FiniteMdp, random_mdp
 from reagent_lite.settings import load_settings

@@ -11,11 +11,12 @@ transitions between the cells.
     bellman            the Q-function on one partition
     predictions        the average over the partitions, as the estimators take it
 
-The rest of CPE knows only `fit_value_models`, `choose_history` and the `ValueModel` protocol.
+The rest of CPE knows only `fit_value_models`, `SampleModels` for logs that exceed memory,
+`choose_history` and the `ValueModel` protocol.
 """
 
-from reagent_lite.cpe.fqe.cross_fitting import fit_value_models
+from reagent_lite.cpe.fqe.cross_fitting import SampleModels, fit_value_models
 from reagent_lite.cpe.fqe.history import History, choose_history
 from reagent_lite.cpe.fqe.predictions import ValueModel
 
-__all__ = ["History", "ValueModel", "choose_history", "fit_value_models"]
+__all__ = ["History", "SampleModels", "ValueModel", "choose_history", "fit_value_models"]

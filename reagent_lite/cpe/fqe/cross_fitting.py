@@ -9,12 +9,18 @@ import numpy as np
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.console import stage
 from reagent_lite.cpe.fqe.aggregation import Cells, Partition, Table, fit_partition, table_of
-from reagent_lite.cpe.fqe.bellman import QFunction, is_known, thinned
+from reagent_lite.cpe.fqe.bellman import QFunction, is_known, policy_by_cell, thinned
 from reagent_lite.cpe.fqe.learned_features import Network, fit_network, learned_features
 from reagent_lite.cpe.fqe.pairs import Pairs
-from reagent_lite.cpe.fqe.predictions import Predictions, ValueModel, bootstrap_weights, cell_model
+from reagent_lite.cpe.fqe.predictions import (
+    CellModel,
+    Predictions,
+    ValueModel,
+    bootstrap_weights,
+    cell_model,
+)
 from reagent_lite.cpe.fqe.trees import Trees
-from reagent_lite.cpe.problem import Problem
+from reagent_lite.cpe.problem import Fold, Problem
 from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.settings import Settings
 
@@ -65,7 +71,9 @@ def fit_value_models(
     matrices = [matrix for matrix, _ in policies]
     reach = [bootstrap_weights(problem, weights) for _, weights in policies]
     uses_step = design.pairs.step_scale is not None
-    models = [Predictions(problem, design.kind, uses_step) for _ in policies]
+    models = [
+        Predictions(problem, design.kind, uses_step, problem.all_truncated > 0) for _ in policies
+    ]
     description = "Value models" if history is None else "Value models with history"
     with stage(description, len(folds) * design.partitions * len(policies)) as advance:
         for fold in folds:
@@ -74,6 +82,54 @@ def fit_value_models(
                 models[index].add(model, function.policy, cells, fold, 1 / design.partitions)
                 advance()
     return models
+
+
+class SampleModels:
+    """Models that are fitted on all of a problem, to score other problems with the same targets."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        policies: Sequence[tuple[Any, ImportanceWeights | None]],
+        settings: Settings,
+        history: Floats | None = None,
+    ) -> None:
+        """The arguments are those of `fit_value_models`."""
+        rng = np.random.default_rng(settings.seed)
+        design = _choose_design(Pairs(problem, history), settings, rng)
+        self._kind, self._step_scale = design.kind, design.pairs.step_scale
+        self._bootstraps = problem.all_truncated > 0
+        self._partitions: list[tuple[Partition, list[CellModel]]] = []
+        fold, matrices = _whole_fold(problem), [matrix for matrix, _ in policies]
+        reach = [bootstrap_weights(problem, weights) for _, weights in policies]
+        with stage("Value models for the stream", design.partitions * len(policies)) as advance:
+            for fit in _fits(design, matrices, fold.fit_rows, rng):
+                self._network = fit.network
+                if fit.policy_index == 0:
+                    self._partitions.append((fit.partition, []))
+                model = cell_model(problem, fit.function, fit.cells, fold, reach[fit.policy_index])
+                self._partitions[-1][1].append(model)
+                advance()
+
+    def predict(
+        self, problem: Problem, policies: Sequence[Any], history: Floats | None
+    ) -> Sequence[ValueModel]:
+        """For the same policies, as matrices of this problem. It must have other units."""
+        pairs, fold = Pairs(problem, history, self._step_scale), _whole_fold(problem)
+        uses_step, share = self._step_scale is not None, 1 / len(self._partitions)
+        found = [Predictions(problem, self._kind, uses_step, self._bootstraps) for _ in policies]
+        learned = learned_features(self._network, pairs)
+        for partition, models in self._partitions:
+            cells = partition.cells(problem, partition.aggregation.groups(pairs, learned))
+            for predictions, model, policy in zip(found, models, policies, strict=True):
+                by_cell = policy_by_cell(policy, cells, len(model.density_ratio))
+                predictions.add(model, by_cell, cells, fold, share)
+        return found
+
+
+def _whole_fold(problem: Problem) -> Fold:
+    episodes, rows = np.arange(len(problem.scored)), np.arange(len(problem.rows))
+    return Fold(episodes, rows, problem.rows, fit_rows=np.flatnonzero(problem.in_horizon))
 
 
 def _choose_design(pairs: Pairs, settings: Settings, rng: np.random.Generator) -> _Design:

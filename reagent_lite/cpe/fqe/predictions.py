@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from reagent_lite.arrays import Floats, Ints
-from reagent_lite.cpe.estimators import Bootstrap, Values
 from reagent_lite.cpe.fqe.aggregation import Cells
 from reagent_lite.cpe.fqe.bellman import QFunction, QTable, is_known
 from reagent_lite.cpe.problem import Fold, Problem
+from reagent_lite.cpe.samples import Bootstrap, Values
 from reagent_lite.cpe.weights import ImportanceWeights
 
 
@@ -128,7 +128,9 @@ def _visits_after_truncation(
 class Predictions:
     """A `ValueModel` that is the sum of the partitions' shares. The last axis is the signal."""
 
-    def __init__(self, problem: Problem, kind: str, uses_step: bool) -> None:
+    def __init__(self, problem: Problem, kind: str, uses_step: bool, bootstraps: bool) -> None:
+        """`bootstraps` says that some scored episode is truncated, if not one of this problem."""
+        self._bootstraps = bootstraps
         self.kind, self.uses_step, self.converged = kind, uses_step, True
         self._problem, layout = problem, problem.trajectories
         rows, signals = len(problem.rows), problem.signals.shape[1]
@@ -141,7 +143,7 @@ class Predictions:
 
     def values(self, signal: int = 0) -> Values:
         bootstrap = None
-        if self._problem.truncated.any():
+        if self._bootstraps:
             bootstrap = Bootstrap(
                 truncated=self._problem.truncated,
                 value=self._bootstrap_value[:, signal],

@@ -105,7 +105,7 @@ class Trees:
         actions = problem.choices.candidates[candidates]
         if self._tree_of_action is None:
             return np.zeros(len(actions), dtype=np.int8)
-        return self._tree_of_action[actions]
+        return np.asarray(self._tree_of_action[actions])
 
     def _apply(self, pairs: Pairs, learned: Float32s, span: tuple[int, int]) -> Cells:
         """The leaves of consecutive candidates. Their states are read once, for all the trees."""

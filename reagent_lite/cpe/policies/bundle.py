@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from reagent_lite.arrays import Floats, offsets_of, take_groups
+from reagent_lite.arrays import Bools, Floats, offsets_of, take_groups
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.bundle.runtime import Bundle
@@ -74,7 +74,7 @@ class BundleSource(Source):
             reasons.append(Reason(code="missing_features", text=text))
         return reasons
 
-    def actions(self, table: pa.Table, logged: Sequence[str]) -> set[str]:
+    def actions(self, dataset: Dataset, chosen: Bools) -> set[str]:
         return set(self.bundle.manifest.inputs.actions)
 
     def distribution(self, table: pa.Table, episodes: Episodes) -> Distribution:

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from reagent_lite.arrays import Floats, Ints
+from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe.policies.source import (
     SUM_TOLERANCE,
     Source,
@@ -24,7 +24,7 @@ from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.values import BadValueError, Vocabulary, parse_number, to_scalar
 from reagent_lite.errors import InputError
 
-_BATCH_SIZE = 50_000
+_BYTES_AT_ONCE = 2_000_000  # as Python objects, cells take some ten times as much
 
 
 class ColumnSource(Source):
@@ -50,9 +50,11 @@ class ColumnSource(Source):
     def columns(self, dataset: Dataset) -> list[str]:
         return _columns(self.name, dataset.columns)
 
-    def actions(self, table: pa.Table, logged: Sequence[str]) -> set[str]:
-        maps = (cell for cell in _cells(table, self.name, logged) if isinstance(cell, dict))
-        named = {name for cell in maps for name in cell}
+    def actions(self, dataset: Dataset, chosen: Bools) -> set[str]:
+        logged = dataset.manifest.table.actions
+        tables = dataset.stream(chosen, self.columns(dataset))
+        cells = (cell for table in tables for cell in _cells(table, self.name, logged))
+        named = {name for cell in cells if isinstance(cell, dict) for name in cell}
         if named and named.isdisjoint(logged):
             raise InputError(
                 f"The column {self.name!r} names actions such as {min(named)!r}, and none of the "
@@ -71,13 +73,13 @@ def probabilities_from_column(
     """A probability for each candidate. A fault in a `needed` row is an error; in others, NaN."""
     assert episodes.choices is not None
     offsets, actions = episodes.choices.offsets.tolist(), episodes.schema.actions
-    names = np.array(actions, dtype=object)[episodes.choices.candidates] if actions else None
+    names, candidates = np.array(actions, dtype=object), episodes.choices.candidates
     is_listed = lists_its_actions(table).tolist()
     probabilities, is_needed = np.full(offsets[-1], np.nan), np.zeros(len(table), dtype=bool)
     is_needed[needed] = True
     for row, cell in enumerate(_cells(table, column, actions)):
         start, stop = offsets[row], offsets[row + 1]
-        possible = None if names is None else names[start:stop].tolist()
+        possible = names[candidates[start:stop]].tolist() if actions else None
         try:
             listed = _as_list(cell, possible, is_listed[row])
             probabilities[start:stop] = _checked(listed, stop - start)
@@ -161,7 +163,8 @@ def _cells(table: pa.Table, column: str, actions: Sequence[str]) -> Iterator[Any
 
 def _raw_cells(table: pa.Table, column: str) -> Iterator[Any]:
     names = _columns(column, table.column_names)
-    for batch in table.select(names).to_batches(_BATCH_SIZE):
+    table = table.select(names)
+    for batch in table.to_batches(max(_BYTES_AT_ONCE * len(table) // max(table.nbytes, 1), 1)):
         columns = [each.to_pylist(maps_as_pydicts="lossy") for each in batch.columns]
         if names[0].startswith(f"{column}."):
             actions = [name.removeprefix(f"{column}.") for name in names]

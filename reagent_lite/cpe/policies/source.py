@@ -33,8 +33,8 @@ class Source(ABC):
         """The further columns of the transitions that it reads."""
         return []
 
-    def actions(self, table: pa.Table, logged: Sequence[str]) -> set[str]:
-        """Discrete actions that it may take, though the logs may not name them."""
+    def actions(self, dataset: Dataset, chosen: Bools) -> set[str]:
+        """Discrete actions that it may take in these episodes, logged or not."""
         return set()
 
     @abstractmethod
