@@ -156,6 +156,8 @@ def main():
                 value = played.discounted.value
                 closed = (value - memoryless) / (informed - memoryless)
                 result = f"{value:.2f} closes {closed:.0%} of the gap"
+            [chosen] = [each for each in report.training.candidates if each.chosen]
+            result += f", by {chosen.recipe}"
             headline = report.headline
             estimate = f"{headline.value:.2f} ({headline.low:.2f} to {headline.high:.2f})"
             print(

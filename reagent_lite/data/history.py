@@ -98,7 +98,8 @@ def encode_windows(histories: Sequence[Sequence[PastStep]], schema: Schema) -> W
     """
     row_of: dict[int, int] = {}
     distinct: list[PastStep] = []
-    index, reward = [], []
+    index: list[list[int]] = []
+    reward: list[list[float | None]] = []
     for history in histories:
         latest = history[-schema.history_steps :]
         for step in latest:
@@ -107,7 +108,7 @@ def encode_windows(histories: Sequence[Sequence[PastStep]], schema: Schema) -> W
                 distinct.append(step)
         missing = schema.history_steps - len(latest)
         index.append([PADDING] * missing + [row_of[id(step.state_features)] for step in latest])
-        reward.append([None] * missing + [step.reward for step in latest])
+        reward.append([*[None] * missing, *(step.reward for step in latest)])
     actions = [step.action for step in distinct]
     if schema.actions:
         actions = [{"action": name} for name in actions]

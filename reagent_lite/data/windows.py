@@ -48,7 +48,7 @@ def reward_times_advice(steps: int) -> str:
 
 def read_arrivals(table: pa.Table, episodes: Episodes) -> Arrivals | None:
     """When the rewards became known; None if the transitions do not say."""
-    if ARRIVALS not in table.column_names:
+    if ARRIVALS not in table.column_names or is_text(table[ARRIVALS].type):
         return None
     clock = table["timestamp" if "timestamp" in table.column_names else "sequence_number"]
     decided = np.full(len(episodes.states), np.nan)

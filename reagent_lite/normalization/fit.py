@@ -59,7 +59,7 @@ def _with_history(
     assert windows is not None
     is_known = ~np.isnan(windows.reward)
     # The weights for a reward that training never knew would be untrained when a request gives it.
-    known_by_lag = is_known.any(axis=0)[::-1]
+    known_by_lag = np.flip(is_known.any(axis=0))
     delay = max(int(known_by_lag.argmax()), options.reward_delay)
     if not known_by_lag.any() or dataset.lacks_reward_times(steps):
         delay = steps
