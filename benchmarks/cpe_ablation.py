@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks import cpe_pressure_worlds
 from benchmarks.cpe_accuracy import as_arrays, covers, share, show
 from benchmarks.cpe_problems import FAMILIES, KINDS, Kind, Trial, cartpole_under, finite
 from benchmarks.cpe_worlds import HIDDEN
@@ -48,6 +49,11 @@ STUDIES = {
         60,
         {"memory_remainder_variance": "mdr_memory"},
     ),
+    "hidden type that actions change": Study(
+        lambda seed, _: cpe_pressure_worlds.trial("lasting type, changed by actions", seed, 20_000),
+        40,
+        {"stress_range": "mdr_memory"},
+    ),
     "CartPole, truncated": Study(
         FAMILIES["CartPole, truncated"],
         15,
@@ -60,8 +66,8 @@ STUDIES = {
 
 
 def switched_off(adjustment: str) -> Callable[..., object]:
-    if adjustment == "covering":
-        return lambda biased, _: biased
+    if adjustment in ("covering", "stress_range"):
+        return lambda interval, *_: interval
     return lambda *_: 0.0
 
 

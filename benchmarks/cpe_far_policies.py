@@ -7,13 +7,17 @@ Each trial's report is added to that file, and those that it already holds are n
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from benchmarks import cpe_held_out, cpe_pressure_worlds, cpe_worlds
 from benchmarks.cpe_accuracy import Result, run
 from benchmarks.cpe_problems import Trial
 from benchmarks.cpe_verdicts import run_trials, show_verdicts
+from reagent_lite.cpe import markov
 
 Families = dict[str, Callable[..., Trial]]
 """Each takes a seed and `rows`."""
@@ -40,6 +44,30 @@ GROUPS: dict[str, Families] = {
 FAMILIES = {name: make for group in GROUPS.values() for name, make in group.items()}
 
 
+def run_unless_ruled_out(trial: Trial) -> Result:
+    """As `run`, but a worse policy's refit is skipped if the first check already rules out `ship`.
+
+    It does if an estimate of the bias lowers the lift to 0 or less. Either that estimate stays in
+    the stress test, or the refitted model's own lift is lower still, and enters it. So the count of
+    `ship` is exact, while coverage is only of the trials that were not cut short.
+    """
+    if trial.truth >= trial.logged_truth:
+        return run(trial)
+    examine, findings = markov._examine, []
+
+    def spy(*arguments: Any) -> markov.Findings:
+        findings.append(examine(*arguments))
+        return findings[-1]
+
+    with patch.object(markov, "_examine", spy):
+        result = run(replace(trial, settings=trial.settings | {"cpe.max_history_steps": 0}))
+    check = result.report.diagnostics.markov
+    if check is None or check.passed:
+        return result
+    lowest = markov._lift(findings[0].measured).min()
+    return result if lowest <= 0 and lowest < markov._lift(findings[0].plain) else run(trial)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -47,10 +75,16 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=10, help="of each family")
     parser.add_argument("--rows", type=int, default=cpe_worlds.TEST_ROWS, help="of each trial")
     parser.add_argument("--seed", type=int, default=2000, help="lower ones were tuned on")
+    parser.add_argument(
+        "--skip-ruled-out",
+        action="store_true",
+        help="skip the refits that cannot end in a wrong `ship`; several times as fast",
+    )
     options = parser.parse_args()
+    judge = run_unless_ruled_out if options.skip_ruled_out else run
 
     def trial(family: str, seed: int) -> Result:
-        return run(FAMILIES[family](seed, rows=options.rows))
+        return judge(FAMILIES[family](seed, rows=options.rows))
 
     # Families that share a seed would share their visible world, and so not be independent.
     trials = [

@@ -1,9 +1,9 @@
-"""The Markov check, the refit with history if it fails, and the lags of the memory correction."""
+"""The Markov check, its refit with history, its stress test, and the memory correction's lags."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import estimators, intervals, memory
@@ -16,9 +16,8 @@ from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import MarkovCheck
 from reagent_lite.cpe.samples import Rows
 from reagent_lite.settings import Settings
+from reagent_lite.settings.evaluation import Gate
 
-_SUGGESTIVE = 2.33  # the z-score that one test in 100 exceeds by chance, in a given direction
-_STRESS_LAGS = 16
 _PRECISE = 0.2  # a standard error, as a share of the lift's distance from its bar
 _NO_BIAS = Bias(lags=0, value=0.0, error=0.0)
 
@@ -109,7 +108,8 @@ def _stressed_after_refit(before: Findings, after: Findings) -> Floats:
     """
     low, high = sorted([_lift(before.plain), _lift(after.plain)])
     lifts = _lift(before.measured)
-    return np.vstack([before.measured[(lifts < low) | (lifts > high)], after.stressed])
+    unaccounted = before.measured[(lifts < low) | (lifts > high)]
+    return np.vstack([unaccounted, after.plain, after.stressed])
 
 
 def _lift(values: Floats) -> Floats:
@@ -151,14 +151,14 @@ def _examine(
     p_value, reach = _test(windows, singles, joint, tolerance, settings.gate.markov_level)
 
     lags = _affordable_lags(samples, lift, margin, settings.cpe.min_memory_lags)
-    measured, stressed = _possible_biases(terms, lags, margin, tolerance)
+    measured, stressed = _possible_biases(terms, lags, margin, settings.gate)
     plain = np.array([policy.value, baseline.value])
     longest_run = min(len(of_target[1].runs) for of_target in terms) + 1
     return Findings(p_value, reach, lags, plain, plain + measured, plain + stressed, longest_run)
 
 
 def _possible_biases(
-    terms: list[list[Measurements]], lags: int, margin: float, tolerance: float
+    terms: list[list[Measurements]], lags: int, margin: float, gate: Gate
 ) -> tuple[Floats, Floats]:
     """`Findings.measured` and `Findings.stressed`, as shifts from the values of plain MDR.
 
@@ -168,19 +168,20 @@ def _possible_biases(
     by_summary: dict[tuple[int, int, int], list[Bias]] = {}
     for target, of_target in enumerate(terms):
         for number, term in enumerate(of_target):
-            first_order[number, target] = term.over(max(lags, _STRESS_LAGS)).value
+            first_order[number, target] = term.over(max(lags, gate.stress_lags)).value
             for kind, biases in enumerate((term.windows, term.runs, term.closest_histories)):
                 for bias in biases:
                     pair = by_summary.setdefault((number, kind, bias.lags), [_NO_BIAS, _NO_BIAS])
                     pair[target] = bias
     # Many of these rest on few rows, so one counts only if it stands out from its noise.
-    signs = [p for p in by_summary.values() if max(b.z(tolerance) for b in p) > _SUGGESTIVE]
+    tolerance, least_z = gate.memory_tolerance * margin, -ndtri(gate.stress_level)
+    signs = [pair for pair in by_summary.values() if max(b.z(tolerance) for b in pair) > least_z]
     measured = [[_discounted_for_noise(bias, margin) for bias in pair] for pair in signs]
     stressed = [[bias.value for bias in pair] for pair in signs]
     # A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
-    # fail the check and yet undo the lift. The precise terms can afford to count double for that.
-    doubled = 2 * first_order[1:]
-    return np.vstack([first_order, *measured]), np.vstack([first_order, doubled, *stressed])
+    # fail the check and yet undo the lift. The precise terms can afford an allowance for that.
+    scaled = gate.stress_factor * first_order[1:]
+    return np.vstack([first_order, *measured]), np.vstack([first_order, scaled, *stressed])
 
 
 def _discounted_for_noise(bias: Bias, margin: float) -> float:

@@ -59,6 +59,12 @@ class Gate(Section):
     """The Markov check fails if its p-value is below this."""
     memory_tolerance: float = Field(0.05, ge=0, le=1)
     """The effect of hidden state, as a share of the lift, that the Markov check lets pass."""
+    stress_level: float = Field(0.01, ge=0, le=0.5)
+    """The one-sided p-value below which an estimate of hidden state enters the stress test."""
+    stress_lags: int = Field(16, ge=1, le=64)
+    """The fewest earlier steps whose summed effect always enters the stress test."""
+    stress_factor: float = Field(2, ge=1)
+    """How many times the stress test counts that effect, in case it is not linear."""
     recent_share: float = Field(1 / 3, ge=0, le=0.5)
     """The latest share of the logs, whose lift must not contradict the verdict (0: no check)."""
     min_counted_share: float = Field(0.5, ge=0, le=1)

@@ -14,9 +14,12 @@ from benchmarks.cpe_problems import states_in, with_column
 from reagent_lite.arrays import offsets_of
 from reagent_lite.cpe import estimators, markov
 from reagent_lite.cpe.assess import Logs, TargetPolicy, assess
+from reagent_lite.cpe.fqe import choose_history
 from reagent_lite.cpe.memory import MemoryTerm
+from reagent_lite.cpe.problem import build_problem
 from reagent_lite.cpe.samples import Sample, Values
 from reagent_lite.cpe.weights import ImportanceWeights, Trajectories
+from reagent_lite.data.history import Arrivals
 from reagent_lite.envs.finite import FiniteMdp, random_mdp
 from reagent_lite.settings import load_settings
 from tests.cpe.cases import GAMMA, codes, logs_for, near, report_on
@@ -336,10 +339,11 @@ class TestHiddenState:
         mdp = hidden_stock(9, cost=0)
         mdp.transitions[:, 0] = np.eye(9)[0]
         mdp.rewards[8] -= 1
-        logs, _, lift = always_pushes(mdp)
+        logs, truth, lift = always_pushes(mdp)
         report = report_on(logs, {"gate.markov_level": 0})
         assert lift < 0 < report.lift.value and codes(report) == {"possible_hidden_state"}
         assert report.lift.low == approx(report.diagnostics.markov.stressed_lift[0])
+        assert report.headline.low < truth < report.estimates["mdr"].low
 
     @pytest.mark.parametrize(("limits", "sign"), [("gate.guardrails", 1), ("gate.ceilings", -1)])
     def test_such_signs_in_a_metric_block_its_limit(self, limits, sign):
@@ -385,6 +389,38 @@ class TestHiddenState:
         target, behavior = (np.tile([1 - p, p], (6, 1)) for p in (1.0, 0.25))
         logs = logs_for(target, mdp=hidden_stock(6, cost=0), behavior=behavior, episodes=3000)
         assert np.mean(states_in(logs) == 5) < 0.005 and report_on(logs).diagnostics.edge_share == 0
+
+
+class TestHistoryFeatures:
+    """A hidden type sets the rewards, so they are what best explains the residuals."""
+
+    logs = logs_for(GREEDY, mdp=LONG, episodes=300)
+    ratio = GREEDY[states_in(logs), logs["action"].to_numpy().astype(int)] * 3
+    reward = np.random.default_rng(0).normal(size=300)[episode_of(logs)]
+
+    def features(self, reward, **changes):
+        episodes, target, normalization = as_arrays(with_column(self.logs, "reward", reward))
+        episodes, everything = replace(episodes, **changes), np.ones(len(episodes), dtype=bool)
+        problem = build_problem(episodes, everything, [target], normalization, load_settings())
+        return choose_history(problem, [reward], [self.ratio], steps=2).features(problem)
+
+    def shows_last_reward(self, features, reward):
+        later = np.flatnonzero(self.logs["sequence_number"].to_numpy() > 0)
+        inputs, last = np.column_stack([np.ones(len(later)), features[later]]), reward[later - 1]
+        return np.allclose(inputs @ np.linalg.lstsq(inputs, last)[0], last, atol=1e-4)
+
+    def test_an_earlier_reward_is_used(self):
+        assert self.shows_last_reward(self.features(self.reward), self.reward)
+
+    def test_but_not_one_that_depends_on_the_next_action(self):
+        leaky = self.reward + 0.2 * np.roll(self.ratio, -1)
+        assert not self.shows_last_reward(self.features(leaky), leaky)
+
+    def test_nor_before_it_has_arrived(self):
+        rows, reward = len(self.logs), self.reward + np.random.default_rng(1).random(len(self.logs))
+        decided = np.arange(rows, dtype=float)
+        late = Arrivals(decided, np.arange(rows + 1), np.full(rows, 1.5), reward)
+        assert not self.shows_last_reward(self.features(reward, arrivals=late), reward)
 
 
 class TestHeavyWeights:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.problem import Problem
 
+_REWARD = 0  # its index among the quantities
 _MAX_QUANTITIES = 3
 _MAX_ACTIONS = 16
 _EXACT_LAGS = 4  # the steps before these are seen only through moving averages
@@ -36,7 +37,7 @@ class History:
     def features(self, problem: Problem) -> Floats:
         """[S, width]: standardized summaries of the rows before each state."""
         quantities = _quantities(problem, self.actions)
-        summaries = [_summaries(problem, quantities[:, i], self.kernels) for i in self.chosen]
+        summaries = [_summaries(problem, quantities, i, self.kernels) for i in self.chosen]
         return (np.hstack(summaries) - self.mean) / self.scale
 
 
@@ -53,8 +54,9 @@ def choose_history(
     unexplained = np.column_stack(residuals)[:_MAX_ROWS]
     centered = quantities[rows] - quantities[rows].mean(axis=0)
     usable = np.ones(quantities.shape[1], dtype=bool)
-    for index, signal in enumerate(problem.signals.T):
-        usable[index] = not _depends_on_later_actions(problem, signal, ratios, kernels)
+    for signal in range(problem.signals.shape[1]):
+        summaries = _summaries(problem, quantities, signal, kernels)
+        usable[signal] = not _predicts_ratios(problem, summaries, ratios)
 
     chosen: list[int] = []
     features = np.zeros((len(problem.features), 0))
@@ -67,7 +69,7 @@ def choose_history(
             break
         chosen.append(best)
         usable[best] = False
-        features = np.hstack([features, _summaries(problem, quantities[:, best], kernels)])
+        features = np.hstack([features, _summaries(problem, quantities, best, kernels)])
     scale = features.std(axis=0).clip(1e-12)
     return History(actions, chosen, kernels, features.mean(axis=0), scale)
 
@@ -90,19 +92,17 @@ def _quantities(problem: Problem, actions: Ints) -> NDArray[np.float32]:
     return np.column_stack([column.astype(np.float32) for column in columns])
 
 
-def _depends_on_later_actions(
-    problem: Problem, signal: Floats, ratios: Sequence[Floats], kernels: Floats
-) -> bool:
-    """Whether earlier values of a reward or metric predict the action's ratio: a balance test.
+def _predicts_ratios(problem: Problem, summaries: Floats, ratios: Sequence[Floats]) -> bool:
+    """Whether these summaries of a reward or metric predict the action's ratio: a balance test.
 
-    Late feedback can depend on decisions that followed its own. As a feature it would tell the
-    value model which action was about to be drawn. Given anything that was settled before the
-    draw, the ratio has a mean of 1.
+    Late feedback can depend on decisions that followed its own, and logs need not say when it came.
+    As a feature it would tell the value model which action was about to be drawn. Given anything
+    that was settled before the draw, the ratio has a mean of 1.
     """
-    summaries = _summaries(problem, signal - signal.mean(), kernels)[problem.rows]
+    centered = summaries[problem.rows] - summaries[problem.rows].mean(axis=0)
     excess = (np.column_stack(ratios) - 1) * problem.trajectories.row_weight[:, None]
-    error = np.sqrt((summaries**2).T @ excess**2)
-    return bool((np.abs(summaries.T @ excess) > _LEAK_Z * error).any())
+    error = np.sqrt((centered**2).T @ excess**2)
+    return bool((np.abs(centered.T @ excess) > _LEAK_Z * error).any())
 
 
 def _kernels(steps: int) -> Floats:
@@ -112,15 +112,19 @@ def _kernels(steps: int) -> Floats:
     return np.vstack([exact, np.exp(-np.arange(steps) / spans[:, None])])
 
 
-def _summaries(problem: Problem, quantity: NDArray[np.floating], kernels: Floats) -> Floats:
-    """[S, summaries]. Before an episode's start, the quantity counts as 0."""
+def _summaries(
+    problem: Problem, quantities: NDArray[np.float32], index: int, kernels: Floats
+) -> Floats:
+    """[S, summaries] of one quantity. It is 0 before an episode's start, and until it is known."""
     episodes = problem.episodes
-    after_row = np.zeros((episodes.rows, len(kernels)))
-    for lag, weights in enumerate(kernels.T):
-        after_row += np.outer(np.roll(quantity, lag) * (episodes.step >= lag), weights)
     summaries = np.zeros((len(problem.features), len(kernels)))
-    has_next = episodes.next_state >= 0
-    summaries[episodes.next_state[has_next]] = after_row[has_next]
+    for lag, weights in enumerate(kernels.T, start=1):
+        if index == _REWARD:
+            earlier = np.nan_to_num(episodes.known_reward(lag))
+        else:
+            rows = episodes.earlier_row(lag)
+            earlier = np.where(rows >= 0, quantities[rows, index], 0.0)
+        summaries += np.outer(earlier, weights)
     return summaries
 
 
