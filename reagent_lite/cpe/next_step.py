@@ -85,7 +85,7 @@ def choose_next_step(
     is_promising = lift is not None and lift.value > evidence.gate.min_lift
     is_promising &= all(claim.margin(claim.lift.value) >= 0 for claim in evidence.limits)
     steps = {code: _step(code, is_promising) for code in codes}
-    step = min(steps.values(), key=_PRIORITY.index, default="gather_more")
+    step: StepCode = min(steps.values(), key=_PRIORITY.index, default="gather_more")
     if step == "canary":
         canary = _smallest_timely_canary(evidence)
         text = (
