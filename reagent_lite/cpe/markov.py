@@ -18,7 +18,6 @@ from reagent_lite.cpe.samples import Rows
 from reagent_lite.settings import Settings
 from reagent_lite.settings.evaluation import Gate
 
-_PRECISE = 0.2  # a standard error, as a share of the lift's distance from its bar
 _NO_BIAS = Bias(lags=0, value=0.0, error=0.0)
 
 
@@ -176,7 +175,8 @@ def _possible_biases(
     # Many of these rest on few rows, so one counts only if it stands out from its noise.
     tolerance, least_z = gate.memory_tolerance * margin, -ndtri(gate.stress_level)
     signs = [pair for pair in by_summary.values() if max(b.z(tolerance) for b in pair) > least_z]
-    measured = [[_discounted_for_noise(bias, margin) for bias in pair] for pair in signs]
+    precise = gate.stress_precision * margin
+    measured = [[_discounted_for_noise(bias, precise) for bias in pair] for pair in signs]
     stressed = [[bias.value for bias in pair] for pair in signs]
     # A cost that grows faster than its stock, or that fades slowly, can be too faint in the logs to
     # fail the check and yet undo the lift. The precise terms can afford an allowance for that.
@@ -184,9 +184,9 @@ def _possible_biases(
     return np.vstack([first_order, *measured]), np.vstack([first_order, scaled, *stressed])
 
 
-def _discounted_for_noise(bias: Bias, margin: float) -> float:
+def _discounted_for_noise(bias: Bias, precise: float) -> float:
     """Where memory is real, the largest of many imprecise estimates overstates it."""
-    if bias.error <= _PRECISE * margin:
+    if bias.error <= precise:
         return bias.value
     return float(np.copysign(max(abs(bias.value) - 2 * bias.error, 0.0), bias.value))
 

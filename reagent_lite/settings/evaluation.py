@@ -65,6 +65,8 @@ class Gate(Section):
     """The fewest earlier steps whose summed effect always enters the stress test."""
     stress_factor: float = Field(2, ge=1)
     """How many times the stress test counts that effect, in case it is not linear."""
+    stress_precision: float = Field(0.2, ge=0)
+    """A bias whose error is above this share of the lift is stressed two standard errors less."""
     recent_share: float = Field(1 / 3, ge=0, le=0.5)
     """The latest share of the logs, whose lift must not contradict the verdict (0: no check)."""
     min_counted_share: float = Field(0.5, ge=0, le=1)
