@@ -356,7 +356,9 @@ class TestHiddenState:
             "metrics": {"goodwill": sign * logs["reward"].to_numpy()},
         }
         report = assessed(logs, {"gate.markov_level": 0, limits: {"goodwill": 0}}, **changes)
-        assert codes(report) == {"possible_hidden_state"} and "'goodwill'" in report.reasons[0].text
+        # The metric's interval covers its stressed lift, so the limit does not count as met either.
+        assert codes(report) == {"possible_hidden_state", limits.removeprefix("gate.")[:-1]}
+        assert all("'goodwill'" in reason.text for reason in report.reasons if reason.blocks)
         assert assessed(logs, {"gate.markov_level": 0}, **changes).verdict == "ship"
 
     @pytest.mark.slow
