@@ -143,9 +143,9 @@ def harm_rows(trials: int) -> Iterator[list[object]]:
 
 PARTS = {
     "null": (null_rows, 125, ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"]),
-    "power": (power_rows, 300, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
+    "power": (power_rows, 150, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
     "harm": (harm_rows, 100, ["harm", "trials", "rolled back", "ever raised", "units exposed"]),
-    "drift": (drift_rows, 200, ["requests", "trials", "any false alarm", "shift found"]),
+    "drift": (drift_rows, 100, ["requests", "trials", "any false alarm", "shift found"]),
 }
 
 

@@ -124,8 +124,9 @@ class Reference:
 
     def to_bytes(self, **more: Any) -> bytes:
         header = np.frombuffer(self.header.model_dump_json().encode(), np.uint8)
+        arrays: dict[str, Any] = vars(self) | {"header": header} | more
         file = io.BytesIO()
-        np.savez_compressed(file, **(vars(self) | {"header": header} | more))
+        np.savez_compressed(file, **arrays)
         return file.getvalue()
 
     @classmethod

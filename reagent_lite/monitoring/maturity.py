@@ -13,7 +13,7 @@ import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.data.delays import Arrivals, Cohorts, DelayCurve, fit_delay_curve
-from reagent_lite.monitoring.traffic import Traffic
+from reagent_lite.monitoring.traffic import Traffic, sum_of_each
 
 UPLOAD_SECONDS = 300.0
 """Delays below this may be those of a client that sends a batch of feedback, not of the outcome."""
@@ -179,10 +179,10 @@ def _curves(accrual: _Accrual) -> list[DelayCurve]:
                 continue
             lag, lag_bin = _bins(accrual.lag[came])
             rows, amounts = np.bincount(lag_bin).astype(np.float64), signal[came]
-            sums = np.bincount(lag_bin, amounts), np.bincount(lag_bin, np.abs(amounts))
+            sums = sum_of_each(lag_bin, amounts), sum_of_each(lag_bin, np.abs(amounts))
             events = np.bincount(accrual.item[came], minlength=len(arm))[begun]
             items = np.bincount(age_bin).astype(np.float64)
-            cohorts = Cohorts(age, items, np.bincount(age_bin, events))
+            cohorts = Cohorts(age, items, sum_of_each(age_bin, events))
             curves.append(fit_delay_curve(Arrivals(lag, rows, *sums), cohorts))
     return curves
 

@@ -11,6 +11,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.monitoring.analysis import Analysis
 from reagent_lite.monitoring.experiment import Experiment
 from reagent_lite.monitoring.report import Prediction
+from reagent_lite.monitoring.traffic import sum_of_each
 from reagent_lite.output import PathLike
 from reagent_lite.serving.deployment import CALLER
 
@@ -67,9 +68,8 @@ def _caveat(report: Report, analysis: Analysis, experiment: Experiment) -> str |
         )
     if analysis.maturity.episodes.is_open_ended or analysis.maturity.feedback.is_open_ended:
         return "The prediction is of whole episodes, and the live ones are still earning."
-    if report.data.rows > 2 * report.episodes and len(analysis.traffic.first_rows) == len(
-        analysis.traffic
-    ):
+    has_single_steps = len(analysis.traffic.first_rows) == len(analysis.traffic)
+    if has_single_steps and report.data.rows > 2 * report.episodes:
         return "The prediction is of episodes with several steps, and each live one has only one."
     return None
 
@@ -91,8 +91,8 @@ def _lift_of_return(
     first_row = traffic.first_rows[traffic.episode[trials.rows]]
     from_start = (step[first_row] == 0) & (first_row >= trials.first_row[trials.trial_of_row])
     weight = trials.row_weight * from_start * analysis.maturity.counted[trials.rows]
-    returns = np.bincount(trials.trial_of_row, weight * discounted[trials.rows], len(trials))
-    episodes = np.bincount(trials.trial_of_row, weight * (trials.rows == first_row), len(trials))
+    returns = sum_of_each(trials.trial_of_row, weight * discounted[trials.rows], len(trials))
+    episodes = sum_of_each(trials.trial_of_row, weight * (trials.rows == first_row), len(trials))
     compared, treated = (episodes > 0) & (analysis.design.weight > 0), trials.is_candidate
     if min(np.sum(compared & treated), np.sum(compared & ~treated)) < analysis.gate.min_units:
         return None

@@ -19,7 +19,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.monitoring.analysis import Earlier, limited_signals
 from reagent_lite.monitoring.experiment import Experiment
 from reagent_lite.monitoring.maturity import measure_waits
-from reagent_lite.monitoring.traffic import Traffic
+from reagent_lite.monitoring.traffic import Traffic, sum_of_each
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.serving.deployment import CALLER
 from reagent_lite.settings import Settings, layered
@@ -97,9 +97,9 @@ class ServiceLog:
         known = ~(traffic.feedback_time >= start) & ~self._is_same_experiment[before]
         units, ours = np.unique(self._unit[self.rows]), self._unit[before]
         known &= np.isin(ours, units)
-        reward = np.bincount(np.searchsorted(units, ours[known]), traffic.reward[known], len(units))
+        reward = sum_of_each(np.searchsorted(units, ours[known]), traffic.reward[known], len(units))
         waits = measure_waits(traffic, limited_signals(traffic, self._settings))
-        return Earlier(waits, reward.astype(np.float64))
+        return Earlier(waits, reward)
 
     def split_episodes(self) -> float:
         """The share of the test's episodes whose requests named more than one unit."""

@@ -143,7 +143,7 @@ def print_live_report(report: LiveReport) -> None:
     about = f"Experiment {report.experiment!r}" if report.experiment else "One bundle"
     results.print(f"{about}: reward of a unit, as of {report.as_of:%Y-%m-%d %H:%M:%S} UTC")
     rows = [
-        (name, arm.value, f"{arm.units:,} units, {arm.model_version}", False)
+        (name, arm.value, f"{arm.model_version}, units: {arm.units:,}", False)
         for name, arm in report.arms.items()
     ]
     if "candidate" in report.arms:

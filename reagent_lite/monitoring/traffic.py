@@ -56,3 +56,8 @@ def first_of_each(groups: Ints) -> Ints:
     first = np.full(groups.max(initial=-1) + 1, len(groups))
     np.minimum.at(first, groups, np.arange(len(groups)))
     return first
+
+
+def sum_of_each(groups: Ints, values: Floats | Ints, count: int = 0) -> Floats:
+    """The sum of the values in each of the groups 0, 1, ...; at least `count` of them."""
+    return np.asarray(np.bincount(groups, values, count), dtype=np.float64)

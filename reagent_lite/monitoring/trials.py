@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats, Ints
-from reagent_lite.monitoring.traffic import Traffic
+from reagent_lite.monitoring.traffic import Traffic, sum_of_each
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Trials:
 
     def totals(self, values: Floats) -> Floats:
         """[T]: each trial's outcome, from a value for each decision of the traffic."""
-        return np.bincount(self.trial_of_row, values[self.rows] * self.row_weight, len(self))
+        return sum_of_each(self.trial_of_row, values[self.rows] * self.row_weight, len(self))
 
     def take(self, kept: Bools) -> "Trials":
         members = kept[self.trial_of_row]

@@ -1,5 +1,8 @@
 """`reagent-lite monitor`: the verdict of a live test, drift, and the next step of the ramp."""
 
+from pathlib import Path
+
+from reagent_lite.errors import InputError
 from reagent_lite.monitoring import ramp
 from reagent_lite.monitoring.experiment import open_experiment
 from reagent_lite.monitoring.prediction import find_prediction
@@ -43,6 +46,11 @@ def monitor(
     """
     settings = load_settings(settings)
     with claim_report(output):
+        if output is not None and Path(deployment).resolve().is_relative_to(Path(output).resolve()):
+            raise InputError(
+                f"The report would replace {output}, which holds {deployment}. Choose another "
+                "output folder."
+            )
         experiment = open_experiment(deployment)
         if apply:
             ramp.check_applicable(experiment)

@@ -187,3 +187,17 @@ def test_without_a_candidate_or_a_reference_it_says_so(file, tmp_path, served):
     assert codes(report) == ["no_candidate", "drift_not_measured"]
     assert (report.lift, report.drift, report.arms["control"].units) == (None, {}, 40)
     assert rl.read_report(tmp_path / "live") == report
+
+
+def test_bad_arguments_are_refused_before_anything_changes(file, tmp_path):
+    logs = trade(Log(file), range(100), lift=-9)
+    rl.monitor(logs, tmp_path / "live", deployment=file)
+    inside = tmp_path / "live" / "deployment.yaml"
+    for arguments, message in [
+        ({"deployment": tmp_path / "old"}, "is a bundle"),
+        ({"deployment": file, "predicted": tmp_path / "live"}, "not an evaluation"),
+        ({"deployment": inside, "output": inside.parent}, "would replace"),
+    ]:
+        with pytest.raises(rl.InputError, match=message):
+            rl.monitor(logs, apply=True, **arguments)
+    assert file.read_text() == FILE
