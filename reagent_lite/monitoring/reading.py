@@ -189,7 +189,7 @@ class ServiceLog:
         if column not in self._table.column_names:
             return np.full(len(self._table), np.nan)
         micros = self._table[column].cast(pa.timestamp("us", "UTC")).cast(pa.int64())
-        return to_numpy(micros) / 1e6
+        return np.asarray(to_numpy(micros) / 1e6)
 
 
 @contextmanager

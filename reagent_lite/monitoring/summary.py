@@ -67,7 +67,7 @@ def summarize(
     if prediction:
         time_diff = log.numbers("time_diff")[log.rows]
         predicted = compare_with(prediction, analysis, experiment, step, time_diff)
-    had_arm = [np.unique(traffic.unit[traffic.is_candidate == arm]) for arm in (False, True)]
+    moved = np.intersect1d(traffic.unit[traffic.is_candidate], traffic.unit[~traffic.is_candidate])
     candidate_version = experiment.versions.get("candidate")
     report = LiveReport(
         **(outcome | {"logged": summaries["control"].value}),
@@ -102,7 +102,7 @@ def summarize(
         as_of=datetime.fromtimestamp(log.now, UTC),
         arms=summaries,
         stages=list(_stages(analysis)),
-        moved_units=len(np.intersect1d(*had_arm)),
+        moved_units=len(moved),
         sample_ratio_p_value=analysis.sample_ratio_p_value,
         variance_reduction=_variance_reduction(analysis) if reward else None,
         predicted=predicted,

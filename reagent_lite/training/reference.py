@@ -57,7 +57,10 @@ def sample_logs(dataset: Dataset, inputs: Schema) -> dict[str, bytes]:
         ratio=ones,
     )
     decided = np.arange(episodes.rows)
-    more = {"states": episodes.observations(decided), "propensity": episodes.propensity}
+    more: dict[str, np.ndarray] = {
+        "states": episodes.observations(decided),
+        "propensity": episodes.propensity,
+    }
     if episodes.choices is None:
         more["logged"] = np.asarray(episodes.action_values)
     else:
