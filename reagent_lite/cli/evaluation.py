@@ -102,7 +102,8 @@ def _name_and_path(option: str) -> tuple[str, str]:
 
 
 def _finish(report: "Report", output: Path, gate: bool) -> None:
-    from reagent_lite.cpe.report import HTML_FILE, print_report
+    from reagent_lite.cpe.report import HTML_FILE
+    from reagent_lite.cpe.terminal import print_report
 
     _log.info("Wrote %s", output / HTML_FILE)
     print_report(report)

@@ -62,7 +62,7 @@ def train(
     else:
         raise InputError("Give either `--offline DATA` or `--online --env ID`.")
     if report:
-        from reagent_lite.cpe.report import print_report
+        from reagent_lite.cpe.terminal import print_report
 
         print_report(report)
 
@@ -80,7 +80,7 @@ def tune(
 
     settings = load_settings(config, overrides or ())
 
-    from reagent_lite.cpe.report import print_report
+    from reagent_lite.cpe.terminal import print_report
     from reagent_lite.pipeline.tune import tune as search
 
     print_report(search(data, output, trials, settings=settings))

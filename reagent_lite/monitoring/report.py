@@ -10,10 +10,8 @@ from reagent_lite.cpe.report import (
     Reason,
     Report,
     Verdict,
-    print_next_step,
-    print_table,
-    print_verdict,
 )
+from reagent_lite.cpe.terminal import print_next_step, print_table, print_verdict
 from reagent_lite.data.reference import Role
 from reagent_lite.pages import render
 

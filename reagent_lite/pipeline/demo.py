@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from reagent_lite.console import results
-from reagent_lite.cpe.report import HTML_FILE, Report, print_report
+from reagent_lite.cpe.report import HTML_FILE, Report
+from reagent_lite.cpe.terminal import print_report
 from reagent_lite.envs import notification
 from reagent_lite.output import PathLike, atomic_file, claim, scratch_folder
 from reagent_lite.pipeline.collect import collect

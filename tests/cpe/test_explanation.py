@@ -7,8 +7,8 @@ from pytest import approx
 
 import reagent_lite as rl
 from reagent_lite.cpe import intervals
-from reagent_lite.cpe.report import print_report
 from reagent_lite.cpe.segments import Population, lift_by_segment
+from reagent_lite.cpe.terminal import print_report
 from reagent_lite.data.schema import Feature
 
 FEATURES = ["region", "x", "twin", "noise"]

@@ -9,7 +9,7 @@ import pytest
 import reagent_lite as rl
 from benchmarks.cpe_problems import with_column
 from reagent_lite.cpe.next_step import STEPS
-from reagent_lite.cpe.report import print_report
+from reagent_lite.cpe.terminal import print_report
 from reagent_lite.locks import in_use
 from reagent_lite.serving.deployment import bundle_path, read_deployment, write_deployment
 from tests.cpe.cases import BEHAVIOR, BETTER, WORSE, bundle_at, logs_for, report_on

@@ -5,7 +5,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from benchmarks.cpe_problems import with_column
-from reagent_lite.cpe.report import Candidate, Interval, TrainingSummary, print_report
+from reagent_lite.cpe.report import Candidate, Interval, TrainingSummary
+from reagent_lite.cpe.terminal import print_report
 from reagent_lite.pages import format_together
 from reagent_lite.pipeline.evaluate import compare, evaluate
 from tests.cpe.cases import BETTER, logs_for
