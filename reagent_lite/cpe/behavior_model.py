@@ -21,6 +21,7 @@ from reagent_lite.arrays import Floats, Ints, take_groups
 from reagent_lite.cpe.problem import Problem
 
 _MAX_PAIRS = 200_000
+_MAX_VALUES = 6_000_000  # of their features, which scikit-learn copies as float64
 _MIN_ROWS = 30
 _MIN_SCORE = 1e-3  # so that no estimate makes a logged action look impossible
 _MAX_INTERACTIONS = 20_000
@@ -44,7 +45,7 @@ class BehaviorModel:
 def fit_behavior_model(problem: Problem, rows: Ints, seed: int) -> BehaviorModel:
     counts = problem.candidate_count
     rows = np.random.default_rng(seed).permutation(rows[counts[rows] > 1])
-    rows = rows[np.cumsum(counts[rows]) <= _MAX_PAIRS]
+    rows = rows[np.cumsum(counts[rows]) <= _most_pairs(problem)]
     if len(rows) < _MIN_ROWS:
         return BehaviorModel([_uniform], np.ones(1))
     tree = DecisionTreeClassifier(
@@ -73,6 +74,10 @@ def fit_behavior_model(problem: Problem, rows: Ints, seed: int) -> BehaviorModel
     return BehaviorModel(scorers, weights[used] / weights[used].sum())
 
 
+def _most_pairs(problem: Problem) -> int:
+    return min(_MAX_PAIRS, _MAX_VALUES // problem.features.shape[1])
+
+
 def _mixture_weights(likelihoods: Floats, row_weight: Floats) -> Floats:
     """The maximum-likelihood weights of [models, rows] probabilities, by EM."""
     weights = np.full(len(likelihoods), 1 / len(likelihoods))
@@ -83,7 +88,7 @@ def _mixture_weights(likelihoods: Floats, row_weight: Floats) -> Floats:
 
 def _of_logged_action(scorer: Scorer, problem: Problem, rows: Ints) -> Floats:
     offsets, counts, found = problem.choices.offsets, problem.candidate_count, []
-    for batch in np.array_split(rows, 1 + counts[rows].sum() // _MAX_PAIRS):
+    for batch in np.array_split(rows, 1 + counts[rows].sum() // _most_pairs(problem)):
         starts = take_groups(offsets, batch)[1][:-1]
         scores = scorer(problem, batch) + (2 * _MIN_SCORE / counts[batch]).repeat(counts[batch])
         logged = starts + problem.logged_action[batch] - offsets[batch]

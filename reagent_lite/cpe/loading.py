@@ -11,6 +11,7 @@ import pyarrow as pa
 from reagent_lite.arrays import Bools
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.cpe.assess import Logs, TargetPolicy
+from reagent_lite.cpe.budget import rows_for_models
 from reagent_lite.cpe.censoring import complete_episodes
 from reagent_lite.cpe.clock import read_clock
 from reagent_lite.cpe.log_faults import read_log_facts
@@ -28,7 +29,7 @@ from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.seen import doubt_about_seen, find_seen
 from reagent_lite.errors import InputError
-from reagent_lite.normalization import fit_normalization
+from reagent_lite.normalization import Normalization, fit_normalization
 from reagent_lite.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -73,12 +74,13 @@ def load(
     notes.left_out |= complete.left_out
     notes.reasons += complete.reasons
     split = split[0] & complete.episodes, split[1] & complete.episodes
-    chosen, read = _within_memory(dataset, *split, len(sources), settings, notes)
     columns = [*ARRAY_COLUMNS, *(name for each in sources for name in each.columns(dataset))]
     # A run's overrides may name features that these logs lack, and these transforms serve only
     # the value models.
     plain = settings.model_copy(update={"normalization": Settings().normalization})
-    normalization = fit_normalization(dataset, read, plain)
+    most_rows = dataset.rows_that_fit(settings.memory_gb, settings.history.steps)
+    normalization = fit_normalization(dataset, _sample(dataset, *split, most_rows), plain)
+    chosen, read = _within_memory(dataset, split, normalization, len(sources), settings, notes)
     actions = _all_actions(dataset, chosen | read, normalization.inputs.actions, sources)
     schema = normalization.inputs.model_copy(update={"actions": actions})
     table = dataset.read(read, [*columns, "model_version", "action_probabilities"])
@@ -110,6 +112,7 @@ def load(
     rows = np.flatnonzero(in_sample[episodes.episode_of_row])
     versions, found = named_versions(count_versions(table, rows)), None
     del table
+    pa.default_memory_pool().release_unused()  # Arrow would keep it for tables that never come
     if (chosen & ~read).any():
         found = survey(dataset, chosen, read, schema)
         scored, versions = found.scored, found.model_versions
@@ -176,18 +179,26 @@ def _unseen(dataset: Dataset, sources: Sequence[Source], notes: _Notes) -> Bools
 
 
 def _within_memory(
-    dataset: Dataset, chosen: Bools, extra: Bools, policies: int, settings: Settings, notes: _Notes
+    dataset: Dataset,
+    split: tuple[Bools, Bools],
+    normalization: Normalization,
+    policies: int,
+    settings: Settings,
+    notes: _Notes,
 ) -> tuple[Bools, Bools]:
     """The episodes to score, and those to hold in memory for the models."""
-    memory_gb, steps = settings.memory_gb, settings.history.steps
-    budget = dataset.rows_that_fit(memory_gb, steps, policies)
-    if dataset.rows(chosen) > budget:
+    (chosen, extra), memory_gb = split, settings.memory_gb
+    if dataset.rows(chosen) > rows_for_models(dataset, normalization, policies, memory_gb):
         chosen = _with_room_for_scores(dataset, chosen, settings, notes)
-        left_gb = memory_gb - _bytes_per_score(dataset, settings) * int(chosen.sum()) / 1e9
-        budget = dataset.rows_that_fit(left_gb, steps, policies)
-    sample = dataset.sample(chosen, budget)
-    room = min(budget - dataset.rows(chosen), _MAX_FIT_ROWS)
-    return chosen, sample | dataset.sample(extra, room) if room > 0 else sample
+        memory_gb -= _bytes_per_score(dataset, settings) * int(chosen.sum()) / 1e9
+    rows = rows_for_models(dataset, normalization, policies, memory_gb)
+    return chosen, _sample(dataset, chosen, extra, rows)
+
+
+def _sample(dataset: Dataset, chosen: Bools, extra: Bools, rows: int) -> Bools:
+    """About so many rows at most, of `extra` episodes only if all the `chosen` ones fit."""
+    sample, room = dataset.sample(chosen, rows), min(rows - dataset.rows(chosen), _MAX_FIT_ROWS)
+    return sample | dataset.sample(extra, room) if room > 0 else sample
 
 
 def _bytes_per_score(dataset: Dataset, settings: Settings) -> int:

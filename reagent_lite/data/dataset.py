@@ -27,7 +27,7 @@ ARRAY_COLUMNS = (
 )  # fmt: skip
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
-_PROCESS_BYTES = 0.85e9  # torch, Arrow and the rest, before any data
+_PROCESS_BYTES = 0.9e9  # torch, Arrow and the rest, before any data
 _BYTES_PER_EPISODE = 30  # this index, and the masks over it
 _BYTES_PER_VALUE = 100  # Arrow's copies, the encoded and normalized arrays, and working space
 _BYTES_PER_EARLIER_VALUE = 25  # a value of an earlier step: raw, normalized, and a copy of that
@@ -79,6 +79,10 @@ class Dataset:
         self.unit: Hashes = np.concatenate(units)
         """[E]: a hash of each episode's `unit_id`, or else of its `mdp_id`."""
         action_values = max(candidate_values / self.length.sum(), len(table.actions) / 2)
+        per_candidate = max(len(table.action_features), 1)
+        listed = float(candidate_values / self.length.sum() / per_candidate)
+        self.candidates_per_row = max(listed, len(table.actions))
+        """At least the mean number of possible actions, if they are finite."""
         self._values_per_row = 8 + len(table.state_features) + action_values
 
     def __len__(self) -> int:
@@ -91,10 +95,13 @@ class Dataset:
         """What a process that keeps to this budget has left for data."""
         return max(memory_gb * 1e9 - _PROCESS_BYTES - _BYTES_PER_EPISODE * len(self), 0.1e9)
 
-    def rows_that_fit(self, memory_gb: float, history_steps: int = 0, policies: int = 1) -> int:
-        """How many rows can be worked on at once by a process that keeps to this budget."""
+    def rows_that_fit(self, memory_gb: float, history_steps: int = 0, further: float = 0) -> int:
+        """How many rows can be worked on at once by a process that keeps to this budget.
+
+        Each row takes `further` bytes besides those of reading and encoding it.
+        """
         per_value = _BYTES_PER_VALUE + history_steps * _BYTES_PER_EARLIER_VALUE
-        return int(self.spare_bytes(memory_gb) / (per_value * self._values_per_row))
+        return int(self.spare_bytes(memory_gb) / (per_value * self._values_per_row + further))
 
     def lacks_reward_times(self, history_steps: int) -> bool:
         """Whether a history of this length would hold late rewards whose arrival is not known."""
@@ -172,6 +179,11 @@ class Dataset:
     def blocks_with(self, chosen: Bools) -> Ints:
         """The numbers of the blocks that hold any chosen episode."""
         return np.flatnonzero([chosen[block.episodes].any() for block in self._blocks])
+
+    def episodes_in(self, blocks: Ints, chosen: Bools) -> Ints:
+        """The indexes of the chosen episodes that these blocks hold."""
+        spans = [self._blocks[number].episodes for number in blocks]
+        return np.concatenate([span.start + np.flatnonzero(chosen[span]) for span in spans])
 
     def _index(self, file: Path, parquet: pq.ParquetFile, offsets: Ints) -> list[Hashes]:
         """Add a block for each row group in which episodes begin, and give their units."""

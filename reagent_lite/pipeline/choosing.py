@@ -9,6 +9,7 @@ import numpy as np
 from reagent_lite.bundle.manifest import GRAPH_FILE
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import stage
+from reagent_lite.cpe.budget import rows_for_models
 from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, why_it_must_stay
 from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
 from reagent_lite.cpe.selection import Score, choose, score_policies
@@ -44,7 +45,8 @@ def score_checkpoints(
     """The runs must share their inputs and what is estimated. The test episodes play no part."""
     plan = checkpoints[0][0].plan
     dataset, settings, normalization = data.dataset, plan.settings, plan.normalization
-    rows = min(_MAX_ROWS, dataset.rows_that_fit(settings.memory_gb, settings.history.steps))
+    fitting = rows_for_models(dataset, normalization, len(checkpoints), settings.memory_gb)
+    rows = min(_MAX_ROWS, fitting)
     scored = dataset.sample(data.parts.validation, rows // 2)
     used = scored | dataset.sample(data.parts.train, max(rows - dataset.rows(scored), 1))
     episodes = to_episodes(dataset.read(used), normalization.inputs)

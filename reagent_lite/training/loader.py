@@ -116,7 +116,8 @@ class Loader:
 
     def _read(self, recipe: Recipe, number: int) -> TransitionTable:
         tables, scale = [], self._plan.scale
-        for block in self._dataset.stream(self._shard, blocks=self._blocks_of(number)):
+        chosen, blocks = self._contents(number)
+        for block in self._dataset.stream(chosen, blocks=blocks):
             episodes = to_episodes(block, self.inputs.schema)
             discount = episodes.discounts(self._settings.gamma, self._settings.time_unit)
             table = make_table(
@@ -131,12 +132,20 @@ class Loader:
             )
         return concatenate(tables)
 
-    def _blocks_of(self, number: int) -> Ints:
-        """Each epoch shuffles the blocks into buffers anew."""
+    def _contents(self, number: int) -> tuple[Bools, Ints]:
+        """A buffer's episodes and blocks. Each epoch shuffles the blocks into buffers anew."""
         if self._plan.buffer_rows is None:
-            return self._blocks
-        needed = math.ceil(self._dataset.rows(self._shard) / self._plan.buffer_rows)
-        buffers = min(needed, len(self._blocks))
+            return self._shard, self._blocks
+        rows, chosen = self._dataset.rows(self._shard), self._shard
+        buffers = min(math.ceil(rows / self._plan.buffer_rows), len(self._blocks))
         epoch, index = divmod(number, buffers)
         order = np.random.default_rng([self._settings.seed, epoch]).permutation(self._blocks)
-        return np.array_split(order, buffers)[index]
+        blocks = np.array_split(order, buffers)[index]
+        # Rows so wide that one block would fill several buffers take turns, by episode.
+        episodes = self._dataset.episodes_in(blocks, self._shard)
+        turns = int(self._dataset.length[episodes].sum()) // self._plan.buffer_rows
+        if min(turns, len(episodes)) > 1 and buffers == len(self._blocks):
+            turns = min(turns + 1, len(episodes))
+            chosen = np.zeros_like(chosen)
+            chosen[episodes[epoch % turns :: turns]] = True
+        return chosen, blocks

@@ -17,6 +17,7 @@ from reagent_lite.training.plan import Plan
 from reagent_lite.training.recipes import Recipe
 
 _CHUNK = 16_384  # states or candidates scored at once
+_VALUES_AT_ONCE = 1_000_000  # of the inputs and outputs
 
 
 class PolicyNetwork(nn.Module):
@@ -58,9 +59,10 @@ class PolicyNetwork(nn.Module):
     @torch.no_grad()
     def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
         """Each output: ragged like `choices`, or one row a state for continuous actions."""
-        size = _CHUNK
+        width = self.inputs.state.width + self.inputs.action_width
+        size = min(_CHUNK, max(_VALUES_AT_ONCE // width, 1))
         if self.inputs.candidate is not None and choices is not None:
-            size = max(1, _CHUNK * len(states) // len(choices.candidates))
+            size = min(size, max(1, _CHUNK * len(states) // len(choices.candidates)))
         parts = []
         for start in range(0, len(states), size):
             chunk = np.arange(start, min(start + size, len(states)))

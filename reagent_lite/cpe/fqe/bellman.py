@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array, eye_array, vstack
 from scipy.sparse.linalg import bicgstab
 
-from reagent_lite.arrays import Bools, Floats, Ints, owners_of, take_groups
+from reagent_lite.arrays import Bools, Floats, Ints, owners_of
 from reagent_lite.cpe.fqe.aggregation import Cells
 from reagent_lite.cpe.problem import Problem
 
@@ -36,9 +36,7 @@ class QTable:
 
     def q(self, cells: Cells, step: Ints) -> Floats:
         """[len(cells), signals]: the value of each cell at that step of an episode."""
-        remaining = (self.horizon or 0) - step
-        table = (remaining - self.fewest_remaining).clip(0, len(self.values) - 1)
-        values: Floats = self.values[table, cells]
+        values: Floats = self.values[self._table_at(step), cells]
         return values
 
     def v(self, policy: Any, states: Ints, step: Ints) -> Floats:
@@ -47,12 +45,12 @@ class QTable:
             if 4 * len(states) > policy.shape[0]:  # then slicing costs more than the other states
                 return np.asarray(policy @ self.values[0])[states]
             return np.asarray(policy[states] @ self.values[0])
-        entries, offsets = take_groups(policy.indptr.astype(np.int64), states)
-        if len(entries) == 0:
-            return np.zeros((len(states), self.reward.shape[1]))
-        values = self.q(policy.indices[entries], step.repeat(np.diff(offsets)))
-        sums = csr_array((policy.data[entries], np.arange(len(entries)), offsets), dtype=float)
-        return np.asarray(sums @ values)
+        table, values = self._table_at(step), np.zeros((len(states), self.reward.shape[1]))
+        order = np.argsort(table, kind="stable")
+        for index in np.split(order, np.flatnonzero(np.diff(table[order])) + 1):
+            if len(index):
+                values[index] = policy[states[index]] @ self.values[table[index[0]]]
+        return values
 
     def next_value(self, cells: Cells, step: Ints) -> Floats:
         """The mean value of the states that follow each cell, if the episode goes on."""
@@ -60,6 +58,10 @@ class QTable:
             step = step.clip(max=self.horizon - 1)
         discount = self.discount[cells, None]
         return (self.q(cells, step) - self.reward[cells]) / np.where(discount > 0, discount, np.inf)
+
+    def _table_at(self, step: Ints) -> Ints:
+        remaining = (self.horizon or 0) - step
+        return (remaining - self.fewest_remaining).clip(0, len(self.values) - 1)
 
 
 def policy_by_cell(policy: Any, cells: Cells, count: int) -> Any:
@@ -106,6 +108,7 @@ class QFunction:
     Attributes:
         cell_weight: [cells], the total sampling weight of each cell's rows.
         policy: sparse [S, cells], the probability that the policy acts in each cell.
+        next_policy: The same, as it acts in the next states.
         transitions: sparse [cells, cells], the next cell under the policy, times the discount.
         table: The solution.
     """
@@ -126,6 +129,7 @@ class QFunction:
         cell, weight = cells[problem.logged_action[rows]], problem.row_weight[rows]
         self.cell_weight = np.bincount(cell, weight)
         self.policy = policy_by_cell(policy, cells, len(self.cell_weight))
+        self.next_policy = policy_by_cell(next_policy, cells, len(self.cell_weight))
         sums = [np.bincount(cell, weight * signal) for signal in problem.signals[rows].T]
         reward = np.column_stack(sums) / self.cell_weight[:, None]
 
@@ -135,8 +139,7 @@ class QFunction:
         informative = (problem.episodes.step[rows] + 1 != limit) | (discount > 0)
         informative_weight = np.bincount(cell, np.where(informative, weight, 0.0))
         mean_discount = np.bincount(cell, weight * discount) / informative_weight.clip(1e-300)
-        next_cells = policy_by_cell(next_policy, cells, len(self.cell_weight))
-        self.transitions = self._next_states(problem, rows, cell, mean_discount) @ next_cells
+        self.transitions = self._next_states(problem, rows, cell, mean_discount) @ self.next_policy
 
         self.converged = True
         if horizon is None:

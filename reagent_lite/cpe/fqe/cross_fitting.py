@@ -171,7 +171,8 @@ def _fits(
                 yield _Fit(network, partition, cells, index, function)
             if number + 1 < design.partitions:
                 states = np.where(is_known(policy, next_state), next_state, rows)
-                next_values[:, index] += function.table.v(function.policy, states, step + 1)[:, 0]
+                values = function.table.v(function.next_policy, states, step + 1)
+                next_values[:, index] += values[:, 0]
         future = next_values * discount
 
 

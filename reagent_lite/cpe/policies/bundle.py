@@ -24,7 +24,8 @@ from reagent_lite.settings import Settings
 from reagent_lite.settings.history import HistorySettings
 from reagent_lite.timeline import TableSchema
 
-_BATCH_SIZE = 50_000
+_BATCH_SIZE = 50_000  # candidates
+_STATES_AT_ONCE = 1000  # the graph may make thousands of one-hot columns of each
 
 
 def with_history_of(sources: Sequence[Source], settings: Settings) -> Settings:
@@ -118,7 +119,7 @@ class BundleSource(Source):
     def _density(self, encoded: Episodes, logged: Schema) -> SquashedNormal:
         """With the action's features in the order of the logs."""
         count = len(encoded.states)
-        batches = np.array_split(np.arange(count), 1 + count // _BATCH_SIZE)
+        batches = np.array_split(np.arange(count), 1 + count // _STATES_AT_ONCE)
         parts = [self.bundle.distribution(encoded.observations(batch)) for batch in batches]
         names = [feature.name for feature in self.bundle.manifest.inputs.action_features]
         order = [names.index(feature.name) for feature in logged.action_features]
@@ -142,7 +143,8 @@ class BundleSource(Source):
             )
         known_index, known_offsets = np.flatnonzero(known), offsets_of(counts)
         probabilities = np.where(counts.repeat(np.diff(offsets)) > 0, 0.0, np.nan)
-        for states in np.array_split(np.flatnonzero(counts), 1 + len(known_index) // _BATCH_SIZE):
+        batches = 1 + max(len(known_index) // _BATCH_SIZE, len(counts) // _STATES_AT_ONCE)
+        for states in np.array_split(np.flatnonzero(counts), batches):
             if len(states):
                 entries, batch_offsets = take_groups(known_offsets, states)
                 batch = known_index[entries]
