@@ -128,3 +128,10 @@ def wide_states(rows: int = 50_000, numbers: int = 1000, categories: int = 0) ->
         values.append(vocabulary.take(rng.integers(500, size=rows)))
     columns["state_features"] = pa.StructArray.from_arrays(values, names)
     return _with_uniform_actions(columns, rng, 4)
+
+
+def as_if_new(logs: pa.Table) -> pa.Table:
+    """The same logs with other ids and the states in reverse, so that no episode counts as seen."""
+    states = logs["state_features"].take(np.arange(len(logs))[::-1])
+    logs = logs.set_column(logs.column_names.index("state_features"), "state_features", states)
+    return logs.set_column(0, "mdp_id", pa.array(logs["mdp_id"].to_numpy() + len(logs)))

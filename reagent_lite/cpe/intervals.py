@@ -274,7 +274,7 @@ def sampled_model_error(correction: Estimate, unit: Ints, in_sample: Ints) -> Fl
 
 
 def second_order(correction: Estimate) -> Estimate:
-    """A correction, with the `model_error` that remains after it. Ablated by `benchmarks.size`.
+    """A correction, with the `model_error` that remains after it. `benchmarks.size` tests it.
 
     It removes a model's error to first order. What remains is the product of the errors of the
     values and of the weights, which more streamed rows do not shrink.

@@ -36,7 +36,7 @@ class Settings(Section):
     algorithm: Literal["auto", "dqn", "rainbow", "parametric_dqn", "sac", "td3", "ddpg"] = "auto"
     """The learner; `auto` goes by the kind of action."""
     memory_gb: float = Field(4.0, ge=1)
-    """What a process aims to stay within. Beyond it training streams and evaluation samples."""
+    """The peak memory of a process, libraries included. Rows beyond it are streamed from disk."""
 
     columns: Columns = Columns()
     logs: Logs = Logs()
