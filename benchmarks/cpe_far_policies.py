@@ -45,14 +45,13 @@ FAMILIES = {name: make for group in GROUPS.values() for name, make in group.item
 
 
 def run_unless_ruled_out(trial: Trial) -> Result:
-    """As `run`, but a worse policy's refit is skipped if the first check already rules out `ship`.
+    """As `run`, but with the slow refit only where it could end in a wrong `ship`.
 
-    It does if an estimate of the bias lowers the lift to 0 or less. Either that estimate stays in
-    the stress test, or the refitted model's own lift is lower still, and enters it. So the count of
-    `ship` is exact, while coverage is only of the trials that were not cut short.
+    It cannot if the policy is truly better, or if the first check has an estimate of the bias that
+    lowers the lift to 0 or less. Either that estimate stays in the stress test, or the refitted
+    model's own lift is lower still, and enters it. So the count of wrong `ship` is exact, but power
+    and coverage are not those of the default settings.
     """
-    if trial.truth >= trial.logged_truth:
-        return run(trial)
     examine, findings = markov._examine, []
 
     def spy(*arguments: Any) -> markov.Findings:
@@ -62,7 +61,7 @@ def run_unless_ruled_out(trial: Trial) -> Result:
     with patch.object(markov, "_examine", spy):
         result = run(replace(trial, settings=trial.settings | {"cpe.max_history_steps": 0}))
     check = result.report.diagnostics.markov
-    if check is None or check.passed:
+    if check is None or check.passed or result.true_lift >= 0:
         return result
     lowest = markov._lift(findings[0].measured).min()
     return result if lowest <= 0 and lowest < markov._lift(findings[0].plain) else run(trial)
@@ -78,7 +77,7 @@ def main() -> None:
     parser.add_argument(
         "--skip-ruled-out",
         action="store_true",
-        help="skip the refits that cannot end in a wrong `ship`; several times as fast",
+        help="skip the refits that cannot end in a wrong `ship`; measures only those",
     )
     options = parser.parse_args()
     judge = run_unless_ruled_out if options.skip_ruled_out else run
