@@ -42,6 +42,8 @@ GROUPS: dict[str, Families] = {
     "narrow": cpe_worlds.NARROW | _pressure(cpe_pressure_worlds.NARROW),
 }
 FAMILIES = {name: make for group in GROUPS.values() for name, make in group.items()}
+SLOW = {"states that the logs never reach", "pressure: stock, continuous features"}
+"""These need trees in place of a table even before a refit, and get a third of the trials."""
 
 
 def run_unless_ruled_out(trial: Trial) -> Result:
@@ -91,6 +93,7 @@ def main() -> None:
         for number in range(options.trials)
         for group in options.group
         for index, family in enumerate(GROUPS[group])
+        if family not in SLOW or 3 * number < options.trials
     ]
     show_verdicts(run_trials(options.file, trials, trial))
 
