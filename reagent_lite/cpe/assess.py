@@ -118,8 +118,8 @@ def assess(
         )
         evidence = _gather(problem, behavior, logs, baseline, settings, len(policies))
         earlier = logs.reasons + [reason for target in targets for reason in target.reasons]
-        earlier += check_logs(evidence, logs.facts, logs.clock)
-        earlier = with_accepted(earlier, settings.gate)
+        evidence, faults = check_logs(evidence, logs.facts, logs.clock)
+        earlier = with_accepted(earlier + faults, settings.gate)
         headline = evidence.outcome.headline
         arms = Arms(*(target.bundle for target in targets))
         yield Assessment(

@@ -17,7 +17,7 @@ from reagent_lite.cpe.evidence import Claim, Evidence
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.late_feedback import decision_ages, window_advice
 from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import BEYOND_CHANCE, stress
+from reagent_lite.cpe.sensitivity import BEYOND_CHANCE, Finding, stress
 from reagent_lite.cpe.subgroups import within
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.delays import REWARD, format_duration
@@ -105,7 +105,7 @@ def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Co
     return Complete(kept, left_out, reasons)
 
 
-def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
+def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Finding]:
     """Where the latest episodes are truncated, those that had time to end must bear the lift out.
 
     The value model continues a truncated episode from its state, and so misses a late cost of an
@@ -137,7 +137,7 @@ def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Reason]:
         return intervals.bounds(*ended, comparisons=evidence.comparisons)
 
     if found := stress(evidence, interval):
-        yield found.reason(
+        yield found.finding(
             _RUNNING,
             f"The episodes that began by {_moment(clock, latest)} had time to end, and show "
             "another lift than the later ones, which a value model continues. It may miss a late "

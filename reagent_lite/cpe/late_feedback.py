@@ -8,8 +8,14 @@ import pyarrow as pa
 
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.evidence import Claim, Evidence
-from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import BEYOND_CHANCE, compared, row_weights, shifted, stress
+from reagent_lite.cpe.sensitivity import (
+    BEYOND_CHANCE,
+    Finding,
+    compared,
+    row_weights,
+    shifted,
+    stress,
+)
 from reagent_lite.data.delays import ANY_ACTION, REWARD, FeedbackDelays, format_duration
 from reagent_lite.data.encode import to_numpy
 from reagent_lite.timeline import Manifest
@@ -36,7 +42,7 @@ def window_advice(delays: FeedbackDelays, youngest: float, oldest: float) -> str
 
 def late_feedback(
     evidence: Evidence, manifest: Manifest, ages: Floats | None, order: Floats | None
-) -> Iterator[Reason]:
+) -> Iterator[Finding]:
     """`ages` are those of the rows in memory, if the delays are known, and `order` their times."""
     rows, window = evidence.problem.rows, manifest.settings.get("feedback.window")
     if manifest.feedback_delays and ages is not None:
@@ -49,7 +55,7 @@ def late_feedback(
 
 def _measured(
     evidence: Evidence, delays: FeedbackDelays, ages: Floats, window: float | None
-) -> Iterator[Reason]:
+) -> Iterator[Finding]:
     names, action = evidence.problem.episodes.schema.actions, _actions(evidence)
     counted_for = np.minimum(ages, window or np.inf)
 
@@ -74,10 +80,10 @@ def _measured(
     if window:
         cause = f"Feedback that comes after feedback.window={format_duration(window)} is ignored"
         mend += f" If later feedback is worth nothing to you, set gate.accept=[{_CODE}]."
-    yield found.reason(_CODE, f"{cause}: {delays.describe(_signal(found.claim))}.", mend)
+    yield found.finding(_CODE, f"{cause}: {delays.describe(_signal(found.claim))}.", mend)
 
 
-def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Reason]:
+def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Finding]:
     """Without delays, pending feedback shows only as a fall in an action's latest rewards."""
     if not np.isfinite(order).any():
         return
@@ -101,7 +107,7 @@ def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Reason]:
         return _by_action(evidence, claim, pending, np.zeros(action.max() + 1))
 
     if found := stress(evidence, interval):
-        yield found.reason(
+        yield found.finding(
             _CODE,
             "The latest decisions have other rewards than the earliest, as when feedback is still "
             "to come, and the delays were not measured.",
@@ -110,7 +116,7 @@ def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Reason]:
         )
 
 
-def _unmeasured_after_window(evidence: Evidence, counts: dict[str, int]) -> Iterator[Reason]:
+def _unmeasured_after_window(evidence: Evidence, counts: dict[str, int]) -> Iterator[Finding]:
     """Transitions from before delays were measured only count the feedback that came too late."""
     if not (ignored := counts.get("too_late", 0)):
         return
@@ -122,7 +128,7 @@ def _unmeasured_after_window(evidence: Evidence, counts: dict[str, int]) -> Iter
         return _whoever_earns(evidence, claim, share * reward)
 
     if found := stress(evidence, interval):
-        yield found.reason(
+        yield found.finding(
             _CODE,
             f"{ignored:,} rows of feedback came after feedback.window, and are ignored.",
             "Evaluate the raw logs, which measures the delays of each action. If later feedback "

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from reagent_lite.arrays import Bools, Hashes, Ints
 from reagent_lite.cpe import intervals
 from reagent_lite.cpe.evidence import Claim, Evidence
-from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import stress
+from reagent_lite.cpe.sensitivity import Finding, stress
 from reagent_lite.data.convert import episode_offsets, stable_hashes
 from reagent_lite.data.dataset import ARRAY_COLUMNS, Dataset
 from reagent_lite.data.encode import is_text, to_numpy
@@ -87,7 +86,7 @@ def unit_advice(name: str) -> str:
     return f"If it identifies a user, set columns.unit_id={name} where the raw logs are read."
 
 
-def recurring_units(evidence: Evidence, ids: Mapping[str, Ints]) -> Iterator[Reason]:
+def recurring_units(evidence: Evidence, ids: Mapping[str, Ints]) -> Iterator[Finding]:
     """The verdict must also hold with intervals that are clustered by each of these columns."""
 
     def clustered(claim: Claim, by: Ints) -> tuple[float, float]:
@@ -102,7 +101,7 @@ def recurring_units(evidence: Evidence, ids: Mapping[str, Ints]) -> Iterator[Rea
             found, key=lambda pair: (not pair[1].survives, pair[1].high - pair[1].low)
         )
         advice = f"{unit_advice(name)} If not, set gate.accept=[recurring_units]."
-        yield worst.reason("recurring_units", describe_ids(name, ids[name]), advice)
+        yield worst.finding("recurring_units", describe_ids(name, ids[name]), advice)
 
 
 def _snake_case(name: str) -> str:

@@ -13,8 +13,7 @@ from reagent_lite.cpe import intervals
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.evidence import Claim, Evidence
 from reagent_lite.cpe.outcomes import Fitted
-from reagent_lite.cpe.report import Reason
-from reagent_lite.cpe.sensitivity import compared, row_weights, shifted, stress
+from reagent_lite.cpe.sensitivity import Finding, compared, row_weights, shifted, stress
 
 _DECIMALS = {1: "one decimal", 2: "two decimals", 3: "three decimals", 4: "four decimals"}
 _USUAL_EPSILONS = np.array([0.001, 0.005, 0.01, 0.02, *np.arange(1, 21) / 20])
@@ -23,7 +22,7 @@ _RUN = 5  # so many neighboring values show a probability that varies continuous
 _FLOAT32 = 1e-7
 
 
-def rounded_propensities(evidence: Evidence) -> Iterator[Reason]:
+def rounded_propensities(evidence: Evidence) -> Iterator[Finding]:
     problem, propensities = evidence.problem, evidence.behavior.propensities
     if propensities.source != "logged" or evidence.kind == "model":
         return
@@ -51,7 +50,7 @@ def rounded_propensities(evidence: Evidence) -> Iterator[Reason]:
 
     if found := stress(evidence, interval):
         least = logged[free].min()
-        yield found.reason(
+        yield found.finding(
             "rounded_propensities",
             f"The propensities seem to be rounded to {_DECIMALS[decimals]}: a logged {least:.4g} "
             f"may be anything from {least - half:.4g} to {least + half:.4g}.",

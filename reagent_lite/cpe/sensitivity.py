@@ -19,6 +19,13 @@ _NOTICEABLE = 0.25  # of the interval's width: an end that moves less is not wor
 
 
 @dataclass(frozen=True)
+class Finding:
+    reason: Reason
+    lift: tuple[float, float] | None = None
+    """If the verdict stands: the lift's interval with the fault allowed for."""
+
+
+@dataclass(frozen=True)
 class Stressed:
     """The interval of a claim's lift, once a fault is allowed for."""
 
@@ -28,12 +35,13 @@ class Stressed:
     survives: bool
     """Whether the logs show the claim, and still do."""
 
-    def reason(self, code: str, cause: str, mend: str) -> Reason:
+    def finding(self, code: str, cause: str, mend: str) -> Finding:
         low, high = format_together(self.low, self.high)
         effect = f"Allowing for that, the lift in {self.claim.subject} is {low} to {high}"
         if self.survives:
-            return Reason(code=code, text=f"{cause} {effect}, and the verdict stands. {mend}")
-        return Reason(code=code, text=f"{cause} {effect}. {mend}", blocks=True)
+            text = f"{cause} {effect}, and the verdict stands. {mend}"
+            return Finding(Reason(code=code, text=text), (self.low, self.high))
+        return Finding(Reason(code=code, text=f"{cause} {effect}. {mend}", blocks=True))
 
 
 def stress(evidence: Evidence, interval: Callable[[Claim], tuple[float, float]]) -> Stressed | None:

@@ -192,7 +192,10 @@ def test_an_id_is_found_inside_a_carried_map(tmp_path):
 
 
 def test_a_lift_that_holds_across_users_ships_and_items_are_no_users(tmp_path):
-    assert traps.recurring_users(0, trap=False).evaluate(tmp_path).verdict == "ship"
+    report = traps.recurring_users(0, trap=False).evaluate(tmp_path)
+    # The users' lifts have a standard deviation of 0.5, so the mean of 60 is known within 0.13.
+    assert report.verdict == "ship"
+    assert report.lift.high - report.lift.low == pytest.approx(0.26, rel=0.3)
     of_items = traps.recurring_users(0, trap=True, column="item_id").evaluate(tmp_path)
     assert not mentions(of_items, "recurring_units")
 
