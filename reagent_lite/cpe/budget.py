@@ -3,6 +3,11 @@
 `python -m benchmarks.size` measures the peaks that these sizes lead to.
 """
 
+import ctypes
+import platform
+
+import pyarrow as pa
+
 from reagent_lite.cpe.features import normalized_width
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.normalization import Normalization
@@ -30,3 +35,10 @@ def rows_for_models(
         + _BYTES_PER_PREDICTION * signals * (policies + 1)
     )
     return dataset.rows_that_fit(memory_gb, steps, further)
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system, or the next stage's arrays would come on top of it."""
+    pa.default_memory_pool().release_unused()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from reagent_lite.arrays import Bools
 from reagent_lite.bundle.manifest import SEEN_FILE
 from reagent_lite.cpe.assess import Logs, TargetPolicy
-from reagent_lite.cpe.budget import rows_for_models
+from reagent_lite.cpe.budget import release_memory, rows_for_models
 from reagent_lite.cpe.censoring import complete_episodes
 from reagent_lite.cpe.clock import read_clock
 from reagent_lite.cpe.log_faults import read_log_facts
@@ -112,7 +112,7 @@ def load(
     rows = np.flatnonzero(in_sample[episodes.episode_of_row])
     versions, found = named_versions(count_versions(table, rows)), None
     del table
-    pa.default_memory_pool().release_unused()  # Arrow would keep it for tables that never come
+    release_memory()
     if (chosen & ~read).any():
         found = survey(dataset, chosen, read, schema)
         scored, versions = found.scored, found.model_versions

@@ -9,7 +9,7 @@ import numpy as np
 from reagent_lite.bundle.manifest import GRAPH_FILE
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.console import stage
-from reagent_lite.cpe.budget import rows_for_models
+from reagent_lite.cpe.budget import release_memory, rows_for_models
 from reagent_lite.cpe.deployment_file import DEPLOYMENT_FILE, why_it_must_stay
 from reagent_lite.cpe.report import Candidate, Report, TrainingSummary, write_report
 from reagent_lite.cpe.selection import Score, choose, score_policies
@@ -45,6 +45,7 @@ def score_checkpoints(
     """The runs must share their inputs and what is estimated. The test episodes play no part."""
     plan = checkpoints[0][0].plan
     dataset, settings, normalization = data.dataset, plan.settings, plan.normalization
+    release_memory()
     fitting = rows_for_models(dataset, normalization, len(checkpoints), settings.memory_gb)
     rows = min(_MAX_ROWS, fitting)
     scored = dataset.sample(data.parts.validation, rows // 2)
@@ -62,6 +63,7 @@ def score_checkpoints(
 
 def export_and_evaluate(run: Run, data: SplitDataset, candidates: list[Candidate]) -> Report:
     """Export the chosen checkpoint, and evaluate that very bundle on the test episodes."""
+    release_memory()
     bundle = export_chosen(run)
     _log.info("Evaluating it on the test episodes.")
     # A value model fitted on the training episodes would share the noise that the policy learned.

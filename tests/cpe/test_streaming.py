@@ -84,6 +84,7 @@ def logs():
     return with_column(logs, "unit_id", (episode % 1500).astype(str))
 
 
+@pytest.mark.slow
 def test_a_streamed_report_agrees_with_one_from_memory(logs, hold_only, monkeypatch):
     settings = {"columns": {"weight": "weight"}, "gate": {"ceilings": {"cost": 5}}}
     whole = evaluate(logs, settings)

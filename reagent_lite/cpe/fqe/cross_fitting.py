@@ -37,6 +37,8 @@ class _Design:
     """None if the pairs are too many, so that trees must group them."""
     horizon: int | None
     partitions: int
+    next_policies: Sequence[Any]
+    """Each policy as it acts in the next states."""
 
     @property
     def kind(self) -> str:
@@ -67,8 +69,8 @@ def fit_value_models(
     folds = problem.folds(settings.cpe.folds)
     if not folds:
         return [None] * len(policies)
-    design = _choose_design(Pairs(problem, history), settings, rng)
     matrices = [matrix for matrix, _ in policies]
+    design = _choose_design(Pairs(problem, history), matrices, settings, rng)
     reach = [bootstrap_weights(problem, weights) for _, weights in policies]
     uses_step = design.pairs.step_scale is not None
     models = [
@@ -96,11 +98,11 @@ class SampleModels:
     ) -> None:
         """The arguments are those of `fit_value_models`."""
         rng = np.random.default_rng(settings.seed)
-        design = _choose_design(Pairs(problem, history), settings, rng)
+        fold, matrices = _whole_fold(problem), [matrix for matrix, _ in policies]
+        design = _choose_design(Pairs(problem, history), matrices, settings, rng)
         self._kind, self._step_scale = design.kind, design.pairs.step_scale
         self._bootstraps = problem.all_truncated > 0
         self._partitions: list[tuple[Partition, list[CellModel]]] = []
-        fold, matrices = _whole_fold(problem), [matrix for matrix, _ in policies]
         reach = [bootstrap_weights(problem, weights) for _, weights in policies]
         with stage("Value models for the stream", design.partitions * len(policies)) as advance:
             for fit in _fits(design, matrices, fold.fit_rows, rng):
@@ -132,13 +134,17 @@ def _whole_fold(problem: Problem) -> Fold:
     return Fold(episodes, rows, problem.rows, fit_rows=np.flatnonzero(problem.in_horizon))
 
 
-def _choose_design(pairs: Pairs, settings: Settings, rng: np.random.Generator) -> _Design:
+def _choose_design(
+    pairs: Pairs, policies: Sequence[Any], settings: Settings, rng: np.random.Generator
+) -> _Design:
     table = table_of(pairs)
     uses_step, horizon = _time_dependence(pairs, table, rng)
     if uses_step:
         pairs = replace(pairs, step_scale=(pairs.step.mean(), pairs.step.std() or 1.0))
         table = table_of(pairs)
-    return _Design(pairs, table, horizon, partitions=1 if table else settings.cpe.trees)
+    if table:
+        return _Design(pairs, table, horizon, 1, policies)
+    return _Design(pairs, None, horizon, settings.cpe.trees, [thinned(each) for each in policies])
 
 
 def _fits(
@@ -156,7 +162,6 @@ def _fits(
     warm_up = _WARM_UP_PARTITIONS if design.table is None and discount.any() else 0
     future = _logged_future_returns(problem)[rows, None]
     next_values = np.zeros((len(rows), len(policies)))
-    next_policies = policies if design.table else [thinned(policy) for policy in policies]
     network, learned = None, learned_features(None, pairs)
     for number in range(-warm_up, design.partitions):
         targets = _split_targets(problem, rows, future)
@@ -166,7 +171,9 @@ def _fits(
         aggregation = design.table or Trees(pairs, learned, rows, targets, rng)
         partition, cells = fit_partition(aggregation, pairs, learned, rows)
         for index, policy in enumerate(policies):
-            function = QFunction(problem, policy, next_policies[index], cells, rows, design.horizon)
+            function = QFunction(
+                problem, policy, design.next_policies[index], cells, rows, design.horizon
+            )
             if number >= 0:
                 yield _Fit(network, partition, cells, index, function)
             if number + 1 < design.partitions:

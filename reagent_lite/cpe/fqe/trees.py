@@ -119,7 +119,12 @@ class Trees:
         padded = np.pad(states, [(0, 0), (0, inputs + outputs - width)])
         leaves, first_leaf = np.zeros(len(state_of), dtype=np.int32), 1
         for index, (number, nodes, linear) in enumerate(trees):
-            candidates = np.flatnonzero(tree_of == number)
+            own = np.flatnonzero(tree_of == number)
+            # Until a tree has features of the action, a state's candidates all share one leaf.
+            is_new = np.diff(state_of[own], prepend=-1) > 0
+            if inputs > width:
+                is_new[:] = True
+            candidates = own[is_new]
             state = state_of[candidates] - state_of[0]
             actions = _action_inputs(problem, learned, start + candidates)
             predicted = of_states[:, index][state] + actions @ linear.coefficients[width:]
@@ -128,11 +133,12 @@ class Trees:
             if 2 * len(state) > len(states) and np.diff(state).all():
                 # Most states have one such candidate, so it is cheaper not to copy them.
                 padded[state, width:] = np.hstack([actions, predicted])
-                leaves[candidates] = first_leaf + nodes.apply(padded)[state]
+                found = nodes.apply(padded)[state]
             else:
                 copies = padded.take(state, axis=0)
                 copies[:, width:] = np.hstack([actions, predicted])
-                leaves[candidates] = first_leaf + nodes.apply(copies)
+                found = nodes.apply(copies)
+            leaves[own] = first_leaf + found[np.cumsum(is_new) - 1]
             first_leaf += nodes.node_count
         return leaves
 
