@@ -1,7 +1,7 @@
 """CPU time and peak memory on logs that are large in one way each, and what streaming gains.
 
 python -m benchmarks.size speed
-python -m benchmarks.size memory [--quick] [CASE ...]
+python -m benchmarks.size memory [CASE ...] [--quick] [--then evaluate compare]
 python -m benchmarks.size streaming [--trials 20] [FAMILY ...]
 """
 
@@ -70,21 +70,26 @@ def speed(folder: Path) -> None:
     show(["command", "CPU", "peak"], rows)
 
 
-def memory(folder: Path, cases: Sequence[str], quick: bool) -> None:
+def memory(folder: Path, cases: Sequence[str], commands: Sequence[str], quick: bool) -> None:
+    """`evaluate` and `compare` take the trained policy, on logs of the same size."""
     settings, rows = ["memory_gb=2", *(QUICK if quick else ())], []
     for case in cases:
         logs, newer, run = (folder / name for name in ("logs.parquet", "newer.parquet", case))
-        table = MEMORY_CASES[case]()
+        table, report = MEMORY_CASES[case](), ("--output", folder / "report")
         pq.write_table(table, logs, row_group_size=10_000)
-        pq.write_table(size_problems.as_if_new(table), newer, row_group_size=10_000)
-        costs = measure("train", "--offline", logs, "--output", run, settings=settings)
-        candidates = [part for name in "ab" for part in ("--policy", f"{name}={run}")]
-        # `compare` does all that `evaluate` does, and holds more policies.
-        command = "compare", newer, *candidates, "--baseline", run, "--output", folder / "report"
-        costs += measure(*command, settings=[*settings, "gate.accept=[possibly_seen]"])
-        rows.append([case, f"{len(table):,}", *costs])
-        print(*rows[-1], file=sys.stderr)
-    show(["case", "rows", "`train`, CPU", "peak", "`compare`, CPU", "peak"], rows)
+        if commands:
+            pq.write_table(size_problems.as_if_new(table), newer, row_group_size=10_000)
+        candidates = "--policy", f"a={run}", "--policy", f"b={run}"
+        arguments = {
+            "train": ("--offline", logs, "--output", run),
+            "evaluate": (newer, "--policy", run, *report),
+            "compare": (newer, *candidates, "--baseline", run, *report),
+        }
+        for command in ("train", *commands):
+            cost = measure(command, *arguments[command], settings=settings)
+            rows.append([case, f"{len(table):,}", f"`{command}`", *cost])
+            print(*rows[-1], file=sys.stderr)
+    show(["case", "rows", "command", "CPU", "peak"], rows)
 
 
 def streaming(families: Sequence[str], trials: int, factor: int) -> None:
@@ -113,6 +118,7 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "memory", "streaming"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--quick", action="store_true", help=f"set {' and '.join(QUICK)}")
+    parser.add_argument("--then", nargs="+", default=[], choices=["evaluate", "compare"])
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--factor", type=int, default=10, help="the rows, over those of the sample")
     options = parser.parse_intermixed_args()
@@ -120,7 +126,7 @@ def main() -> None:
         if options.what == "speed":
             speed(Path(folder))
         elif options.what == "memory":
-            memory(Path(folder), options.names or list(MEMORY_CASES), options.quick)
+            memory(Path(folder), options.names or list(MEMORY_CASES), options.then, options.quick)
         else:
             streaming(options.names or list(STREAMED), options.trials, options.factor)
 
