@@ -75,7 +75,9 @@ def find_mature(
         decisions = _decisions(traffic, signals)
         # A client that reports rewards of 0 means to report on every decision.
         reports_all = bool(np.any(decisions.is_closed & ~np.any(signals, axis=0)))
-        feedback = _cutoff(decisions, earlier.feedback, usually_closes=reports_all)
+        feedback = _cutoff(
+            decisions, earlier.feedback, usually_closes=reports_all, waits=not _is_upload(decisions)
+        )
     # Episodes can be followed only for as long as there are two arms.
     randomized = traffic.time[(traffic.share > 0) & (traffic.share < 1)]
     end = traffic.now if traffic.share[-1] not in (0, 1) else randomized.max(initial=-math.inf)
@@ -121,7 +123,9 @@ def _episodes(traffic: Traffic, signals: Sequence[Floats], now: float) -> _Accru
     )
 
 
-def _cutoff(accrual: _Accrual, earlier_wait: float, *, usually_closes: bool) -> Cutoff:
+def _cutoff(
+    accrual: _Accrual, earlier_wait: float, *, usually_closes: bool, waits: bool = True
+) -> Cutoff:
     is_open = ~accrual.is_closed & (accrual.start <= accrual.now)
     if not is_open.any():
         return Cutoff()
@@ -129,7 +133,7 @@ def _cutoff(accrual: _Accrual, earlier_wait: float, *, usually_closes: bool) -> 
     curves = _curves(accrual)
     wait = max((curve.quantile(_COMPLETE) for curve in curves), default=0.0)
     is_unknown = wait > _longest_wait(accrual)
-    if is_unknown or _pending_events(accrual, curves, is_open) < _NEGLIGIBLE_EVENTS:
+    if is_unknown or not waits or _pending_events(accrual, curves, is_open) < _NEGLIGIBLE_EVENTS:
         wait = 0.0
     # Up to the first young item that is open, nothing is missing.
     young = accrual.start[is_open & (accrual.start > accrual.now - max(wait, earlier_wait))]
@@ -137,6 +141,18 @@ def _cutoff(accrual: _Accrual, earlier_wait: float, *, usually_closes: bool) -> 
     if by_flags is not None:
         return Cutoff(min(by_age, by_flags))
     return Cutoff(by_age, is_open_ended=is_unknown and not earlier_wait)
+
+
+def _is_upload(feedback: _Accrual) -> bool:
+    """Whether the delays are brief, and alike in both arms.
+
+    Waiting for such feedback removes no bias, and may leave out a whole batch of decisions.
+    """
+    treated = feedback.is_candidate[feedback.item]
+    if treated.all() or not treated.any() or np.quantile(feedback.lag, _COMPLETE) > UPLOAD_SECONDS:
+        return False
+    faster, slower = sorted(feedback.lag[arm].mean() for arm in (treated, ~treated))
+    return bool(slower < 1.5 * faster)
 
 
 def _longest_wait(accrual: _Accrual) -> float:

@@ -137,3 +137,16 @@ def test_a_candidate_that_turns_harmful_at_a_higher_share_is_rejected():
     harmed = traffic.reward - 2.5 * traffic.is_candidate * (traffic.share == 0.5)
     assert lift_of(replace(traffic, reward=harmed)).low > 0
     assert verdict_of(replace(traffic, reward=harmed)) == ("reject", ["lift_below_zero_at_share"])
+
+
+@pytest.mark.parametrize(("slowdown", "counted"), [(1, 3000), (4, 2000)])
+def test_the_last_batch_counts_unless_one_arms_feedback_is_slower(slowdown, counted):
+    """Three batches, a minute apart. The clicks of the last were sent faster than the others'."""
+    traffic = LiveTest(World(3000, rewards=clicks, mean=0.3), 0, 0.5).traffic(30 * DAY)
+    batch, position = np.divmod(np.arange(3000), 1000)
+    time = 60.0 * batch + position / 1e5
+    delay = np.where(batch < 2, 4, 2) * position / 1000
+    delay[~traffic.is_candidate & (batch < 2)] *= slowdown
+    feedback_time = np.where(traffic.reward > 0, time + delay, np.nan)
+    uploaded = replace(traffic, time=time, feedback_time=feedback_time, now=122.0)
+    assert len(Analysis(uploaded, Settings()).trials) == pytest.approx(counted, abs=5)
