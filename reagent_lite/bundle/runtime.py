@@ -9,6 +9,7 @@ user's units. B is the number of states, K of discrete actions, C of candidates 
 | parametric | `state`; `candidates` [C, A] float64; `owner` [C] int64 | the same, each [C] |
 | continuous | `state` | `mean` [B, A], before squashing |
 
+A time or a list of ids takes several columns, which `data.derived` describes.
 In a bundle with a history, `state` also holds the earlier steps, as `data.history` lays them out.
 """
 

@@ -128,7 +128,7 @@ def most_visited_edge(problem: Problem, weight: Floats, history: Floats | None, 
     episodes, rows, layout = problem.episodes, problem.rows, problem.trajectories
     features = zip(episodes.schema.state_features, episodes.states.T, strict=True)
     columns: list[tuple[str | None, Floats]]
-    columns = [(each.name, column) for each, column in features if each.categories is None]
+    columns = [(each.name, column) for each, column in features if each.is_amount]
     if history is not None:
         columns += [(None, column) for column in history.T]
     weight = weight * layout.row_weight
@@ -180,7 +180,7 @@ def action_shift(problem: Problem, target: Target, seed: int) -> list[Shift]:
     shifts = []
     for feature, before, after in zip(schema.action_features, taken.T, candidates.T, strict=True):
         has_before, has_after = np.isfinite(before), np.isfinite(after) & (mass > 0)
-        if feature.categories is None and has_before.any() and has_after.any():
+        if feature.is_amount and has_before.any() and has_after.any():
             logged_mean = np.average(before[has_before], weights=weight[has_before])
             policy_mean = np.average(after[has_after], weights=mass[has_after])
             shifts.append(Shift(name=feature.name, logged=logged_mean, policy=policy_mean))

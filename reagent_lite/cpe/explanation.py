@@ -195,7 +195,9 @@ def _order_categories(task: _Task, ordering: Bools) -> tuple[Floats, dict[int, l
     centered = task.targets[ordering] - task.targets[ordering].mean(axis=0)
     along = centered @ np.linalg.eigh(centered.T @ centered)[1][:, -1]
     for index, feature in enumerate(task.features):
-        if feature.categories is not None:
+        if feature.part == "id":  # a split on one slot of a list would mean nothing to a reader
+            inputs[:, index] = 0
+        elif feature.categories is not None:
             known = [*feature.categories, "(other)", "(missing)"]
             code = np.nan_to_num(inputs[:, index], nan=len(known) - 1).astype(np.int64)
             present, code = np.unique(code, return_inverse=True)

@@ -21,6 +21,7 @@ from reagent_lite.normalization.module import Normalizer
 
 _MAX_ONE_HOT = 32
 _RANDOM_COLUMNS = 4
+_MAX_INDEXES = 8192  # of an embedded category; rarer values share them
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def normalize(raw: Floats, transforms: Sequence[Transform], first_index: int = 0
         parts.append(rng.standard_normal((len(values) + 1, _RANDOM_COLUMNS), np.float32)[index])
         categories[:, number] = first_index + index
         first_index += len(values) + 1
+    for column, each in enumerate(transforms):
+        if each.kind == "embedding" and each.slots == 1:
+            count = min(each.vocabulary + 2, _MAX_INDEXES)
+            index = np.nan_to_num(raw[:, column], nan=each.vocabulary + 1).astype(np.int32) % count
+            categories = np.column_stack([categories, first_index + index])
+            first_index += count
     return Features(np.hstack(parts) if wide else parts[0], categories, first_index)
 
 
@@ -77,4 +84,6 @@ def _is_wide(transform: Transform) -> bool:
 
 
 def _without_one_hot(transform: Transform) -> Transform:
+    if transform.kind == "embedding":  # learned vectors would leak the rewards of their own rows
+        return transform.model_copy(update={"dimensions": _RANDOM_COLUMNS, "vectors": None})
     return transform.model_copy(update={"values": []}) if _is_wide(transform) else transform

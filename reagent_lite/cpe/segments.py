@@ -58,10 +58,11 @@ def lift_by_segment(
     that it might have shown.
     """
     named, least = settings.cpe.segments, settings.gate.min_units
-    columns = {each.name: (each, index) for index, each in enumerate(population.features)}
+    columns = [(each, index) for index, each in enumerate(population.features) if each.part != "id"]
+    if named is not None:  # the name of a time or a list stands for all that is derived from it
+        columns = [c for name in dict.fromkeys(named) for c in columns if c[0].logged_name == name]
     partitions = []
-    for name in columns if named is None else dict.fromkeys(named):
-        feature, index = columns[name]
+    for feature, index in columns:
         most, fewest = (_DEFAULT_VALUES, least) if named is None else (_NAMED_VALUES, 1)
         partition = _partition(feature, population.first_values(index), most, fewest)
         if named is not None or len(partition.labels) > 1:

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of, owners_of, take_groups
+from reagent_lite.arrays import Bools, Floats, Hashes, Ints, offsets_of, owners_of, take_groups
 from reagent_lite.data.actions import ActionSpace, Continuous, Parametric
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.encode import encode_features, to_numpy
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.schema import Schema
+from reagent_lite.data.times import TIME_COLUMNS, decision_times, final_times
 from reagent_lite.data.windows import read_arrivals, read_windows
 
 
@@ -67,6 +68,10 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
     next_state[last] = -1
     next_state[final_rows] = len(table) + np.arange(len(final_rows))
     states = table["state_features"].chunks + table["next_state_features"].take(final_rows).chunks
+    decided: Floats | float = np.nan
+    if schema.has_ages:
+        decided = decision_times(table)
+        decided = np.concatenate([decided, final_times(table, decided, final_rows)])
     metrics = {}
     if "metrics" in table.column_names:
         columns = zip(table["metrics"].type.names, table["metrics"].flatten(), strict=True)
@@ -80,7 +85,7 @@ def to_episodes(table: pa.Table, schema: Schema) -> Episodes:
         unit=unit_hashes(table, first),
         from_start=~to_numpy(table["began_earlier"], np.bool_)[first],
         terminal=terminal,
-        states=encode_features(pa.chunked_array(states), schema.state_features),
+        states=encode_features(pa.chunked_array(states), schema.state_features, decided),
         next_state=next_state,
         time_diff=to_numpy(table["time_diff"]),
         reward=to_numpy(table["reward"]),
@@ -108,8 +113,12 @@ def _list_lengths(table: pa.Table, column: str) -> Ints:
 
 
 def _parametric_choices(table: pa.Table, column: str, space: ActionSpace) -> Choices:
-    candidates = encode_features(pc.list_flatten(table[column]), space.features)
-    return Choices(offsets_of(_list_lengths(table, column)), candidates)
+    lengths = _list_lengths(table, column)
+    decided: Floats | float = np.nan
+    if any(feature.part == "age" for feature in space.features):
+        decided = decision_times(table).repeat(lengths)
+    candidates = encode_features(pc.list_flatten(table[column]), space.features, decided)
+    return Choices(offsets_of(lengths), candidates)
 
 
 def _discrete_choices(table: pa.Table, column: str, space: ActionSpace) -> Choices:
@@ -152,7 +161,9 @@ def _add_final(
     sources = last[has_final]
     from_list = listed[has_final]
     if from_list.any():
-        lists = table.select(["possible_next_actions"]).take(sources[from_list])
+        # The candidates' ages stay those of the last row, as where the row's own list is reused.
+        clocks = [name for name in TIME_COLUMNS if name in table.column_names]
+        lists = table.select(["possible_next_actions", *clocks]).take(sources[from_list])
         extra = read_choices(lists, "possible_next_actions", space)
         sources[from_list] = len(table) + np.arange(len(lists))
         choices = Choices(

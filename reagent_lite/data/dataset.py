@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of
 from reagent_lite.data.convert import episode_offsets, unit_hashes
+from reagent_lite.data.times import SERVED_TIME, TIME_COLUMNS, decision_times
 from reagent_lite.data.windows import ARRIVALS, HISTORY_COLUMNS, served_steps
 from reagent_lite.errors import InputError
 
@@ -23,7 +24,7 @@ ARRAY_COLUMNS = (
     "mdp_id", "unit_id", "sequence_number", "terminal", "truncated", "began_earlier",
     "state_features", "next_state_features", "time_diff", "reward", "metrics", "sample_weight",
     "action", "action_index", "action_probability", "possible_actions", "possible_next_actions",
-    *HISTORY_COLUMNS,
+    *HISTORY_COLUMNS, SERVED_TIME,
 )  # fmt: skip
 """What `to_episodes` reads, and so what is read unless other columns are named."""
 
@@ -35,6 +36,7 @@ _VALUES_AT_ONCE = 3_000_000
 _NARROW_COLUMNS = frozenset(
     ["terminal", "truncated", "timestamp", "ds", "sequence_number", "mdp_id", "sample_weight"]
 )
+_VALUES_PER_LIST = 16  # ids that are encoded, and their text
 _REBUILD = "Run `reagent-lite timeline` again."
 
 
@@ -83,7 +85,8 @@ class Dataset:
         listed = float(candidate_values / self.length.sum() / per_candidate)
         self.candidates_per_row = max(listed, len(table.actions))
         """At least the mean number of possible actions, if they are finite."""
-        self._values_per_row = 8 + len(table.state_features) + action_values
+        derived = 2 * len(table.times) + _VALUES_PER_LIST * len(table.id_lists)
+        self._values_per_row = 8 + len(table.state_features) + derived + action_values
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -102,6 +105,11 @@ class Dataset:
         """
         per_value = _BYTES_PER_VALUE + history_steps * _BYTES_PER_EARLIER_VALUE
         return int(self.spare_bytes(memory_gb) / (per_value * self._values_per_row + further))
+
+    def has_decision_times(self) -> bool:
+        """Whether any row says when it was decided."""
+        tables = self.stream(np.ones(len(self), dtype=bool), TIME_COLUMNS)
+        return any(np.isfinite(decision_times(table)).any() for table in tables)
 
     def lacks_reward_times(self, history_steps: int) -> bool:
         """Whether a history of this length would hold late rewards whose arrival is not known."""

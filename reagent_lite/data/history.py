@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Floats, Ints, offsets_of, take_groups
+from reagent_lite.data.derived import RowDeriver, read_ids
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.data.values import FeatureEncoder
 
@@ -34,6 +35,8 @@ class PastStep(NamedTuple):
     state_features: Mapping[str, Any]
     action: Any
     reward: float | None
+    timestamp: float = math.nan
+    """When it was decided, in seconds since 1970. Its features' ages count up to then."""
 
 
 def action_columns(schema: Schema) -> list[Feature]:
@@ -94,39 +97,52 @@ class Windows:
 def encode_windows(histories: Sequence[Sequence[PastStep]], schema: Schema) -> Windows:
     """Windows from raw steps with flat features. Longer histories are cut to their latest steps.
 
-    Steps that share one `state_features` object are taken to be the same step.
+    Steps that share one `state_features` object, and a time, are taken to be the same step.
     """
-    row_of: dict[int, int] = {}
+    row_of: dict[tuple[int, str], int] = {}
     distinct: list[PastStep] = []
     index: list[list[int]] = []
     reward: list[list[float | None]] = []
     for history in histories:
         latest = history[-schema.history_steps :]
-        for step in latest:
-            if id(step.state_features) not in row_of:
-                row_of[id(step.state_features)] = FIRST_STEP + len(distinct)
+        keys = [(id(step.state_features), repr(step.timestamp)) for step in latest]
+        for key, step in zip(keys, latest, strict=True):
+            if key not in row_of:
+                row_of[key] = FIRST_STEP + len(distinct)
                 distinct.append(step)
         missing = schema.history_steps - len(latest)
-        index.append([PADDING] * missing + [row_of[id(step.state_features)] for step in latest])
+        index.append([PADDING] * missing + [row_of[key] for key in keys])
         reward.append([*[None] * missing, *(step.reward for step in latest)])
     actions = [step.action for step in distinct]
     if schema.actions:
         actions = [{"action": name} for name in actions]
-    states = _encode([step.state_features for step in distinct], schema.state_features)
-    values = np.hstack([states, _encode(actions, action_columns(schema))])
+    times = [step.timestamp for step in distinct]
+    states = _encode([step.state_features for step in distinct], schema.state_features, times)
+    values = np.hstack([states, _encode(actions, action_columns(schema), times)])
     windows = Windows.empty(schema, len(histories), values)
     windows.index[:], windows.reward[:] = index, np.array(reward, dtype=np.float64)
     return windows
 
 
-def _encode(records: Sequence[Mapping[str, Any]], features: Sequence[Feature]) -> Floats:
+def _encode(
+    records: Sequence[Mapping[str, Any]], features: Sequence[Feature], times: Sequence[float]
+) -> Floats:
     """[records, features]. Arrow would need one type a feature, and a log may mix 1 and true."""
-    encoded = np.empty((len(records), len(features)))
-    for column, feature in enumerate(features):
+    deriver = RowDeriver(features)
+    encoded = np.empty((len(records), len(deriver.logged)))
+    for column, feature in enumerate(deriver.logged):
+        if feature.name in deriver.lists:
+            continue
         encode, is_number = FeatureEncoder(feature).encode, feature.categories is None
         values = (record.get(feature.name) for record in records)
         encoded[:, column] = [v if is_number and type(v) is float else encode(v)[0] for v in values]
-    return encoded
+    if not deriver.is_needed:
+        return encoded
+    rows = [
+        deriver.derive(row, {name: read_ids(record.get(name)) for name in deriver.lists}, time)
+        for row, record, time in zip(encoded.tolist(), records, times, strict=True)
+    ]
+    return np.array(rows, dtype=np.float64).reshape(len(records), len(features))
 
 
 @dataclass(frozen=True)

@@ -137,16 +137,21 @@ class Reference:
         return cls(header, *arrays)
 
 
-def feature_columns(structs: Any, features: list[Feature]) -> dict[str, Column]:
+def feature_columns(
+    structs: Any, features: list[Feature], decided: Floats | float = np.nan
+) -> dict[str, Column]:
     """Each feature of a column of structs: text as it was logged, and numbers as encoded.
 
     Text is not encoded, since a vocabulary keeps the values that were common by chance in training.
+    A time is compared by its age at `decided`, and a list by its length.
     """
+    features = [feature for feature in features if _can_drift(feature)]
     fields: Mapping[str, Any] = {}
     if pa.types.is_struct(structs.type):
         fields = dict(zip(structs.type.names, structs.flatten(), strict=True))
     numeric = [feature for feature in features if feature.kind == "number"]
-    numbers = dict(zip([f.name for f in numeric], encode_features(structs, numeric).T, strict=True))
+    encoded = encode_features(structs, numeric, decided)
+    numbers = dict(zip([feature.name for feature in numeric], encoded.T, strict=True))
     missing = pa.nulls(len(structs))
     return {
         feature.name: numbers[feature.name]
@@ -161,6 +166,8 @@ def action_columns(features: list[Feature], encoded: Floats) -> dict[str, Column
     """The features of parametric or continuous actions, from [rows, features] as encoded."""
     columns = {}
     for feature, values in zip(features, encoded.T, strict=True):
+        if not _can_drift(feature):
+            continue
         columns[f"action.{feature.name}"] = values
         if feature.categories is not None:
             codes = pa.array(values, from_pandas=True).cast(pa.int64())
@@ -168,6 +175,11 @@ def action_columns(features: list[Feature], encoded: Floats) -> dict[str, Column
                 codes
             )
     return columns
+
+
+def _can_drift(feature: Feature) -> bool:
+    """The latest requests always have other hours and weekdays than whole weeks of logs."""
+    return feature.part not in ("hour", "weekday", "id")
 
 
 def sum_by(groups: Ints, values: Floats) -> Floats:

@@ -3,12 +3,17 @@
 `values` has the rule by which a raw value becomes the number in a feature's column.
 """
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from reagent_lite.data.actions import ACTION_SPACES, ActionKind, ActionSpace
+
+
+def _is_none(value: object) -> bool:
+    return value is None
 
 
 class TextFormat(BaseModel):
@@ -32,8 +37,24 @@ class Feature(BaseModel):
     low: float | None = None
     high: float | None = None
     """The range of a number in training. For a continuous action, the range that is served."""
-    text_format: TextFormat | None = Field(None, exclude_if=lambda value: value is None)
+    text_format: TextFormat | None = Field(None, exclude_if=_is_none)
     """Stored only if the training logs were not read by the defaults."""
+    source: str | None = Field(None, exclude_if=_is_none)
+    """The logged time or list of ids that this column is derived from, as `derived` describes."""
+    part: Literal["age", "hour", "weekday", "length", "id"] | None = Field(
+        None, exclude_if=_is_none
+    )
+    time_zone: str | None = Field(None, exclude_if=_is_none)
+    """Of an hour or a weekday, unless it is UTC."""
+    ids: list[str] | None = Field(None, exclude_if=_is_none)
+    """In a list's first column, its length: the vocabulary of its ids."""
+    slots: int | None = Field(None, exclude_if=_is_none)
+    """There too: how many columns of ids follow. They have no `kind`."""
+
+    @property
+    def logged_name(self) -> str:
+        """The name under which logs and requests hold its value."""
+        return self.source or self.name
 
     @property
     def kind(self) -> Literal["number", "text"] | None:
@@ -41,6 +62,11 @@ class Feature(BaseModel):
         if self.categories is not None:
             return "text"
         return None if self.low is None and self.high is None else "number"
+
+    @property
+    def is_amount(self) -> bool:
+        """Whether its values are numbers, and not indexes into a vocabulary."""
+        return self.categories is None and self.part != "id"
 
     @property
     def unseen_code(self) -> int:
@@ -52,6 +78,21 @@ class Feature(BaseModel):
         if self.categories and category in self.categories:
             return self.categories.index(category)
         return self.unseen_code
+
+
+def logged_features(features: Sequence[Feature]) -> list[Feature]:
+    """The features as logs and requests hold them: a time is one number, and a list one text."""
+    found: dict[str, Feature] = {}
+    for each in features:
+        name = each.logged_name
+        if each.source is None:
+            found[name] = each
+        elif each.part in ("length", "id"):
+            found[name] = Feature(name=name, categories=[])
+        else:
+            unbounded = Feature(name=name, low=-math.inf, high=math.inf)
+            found[name] = unbounded.model_copy(update={"text_format": each.text_format})
+    return list(found.values())
 
 
 class History(BaseModel):
@@ -81,7 +122,7 @@ class Schema(BaseModel):
     """The names of discrete actions."""
     action_features: list[Feature] = []
     """The features of a parametric or continuous action."""
-    history: History | None = Field(None, exclude_if=lambda value: value is None)
+    history: History | None = Field(None, exclude_if=_is_none)
     """Stored only for a model that sees earlier steps."""
 
     @property
@@ -91,7 +132,24 @@ class Schema(BaseModel):
     @property
     def format_version(self) -> int:
         """The oldest version of normalizations, runs and bundles that can hold these inputs."""
-        return 2 if self.history else 1
+        is_derived = any(each.source for each in (*self.state_features, *self.action_features))
+        return 2 if self.history or is_derived else 1
+
+    @property
+    def has_ages(self) -> bool:
+        """Whether any column depends on the time of the decision."""
+        return any(each.part == "age" for each in (*self.state_features, *self.action_features))
+
+    @property
+    def times(self) -> list[str]:
+        """The logged features that the model takes as times."""
+        features = *self.state_features, *self.action_features
+        return sorted({each.logged_name for each in features if each.part == "hour"})
+
+    def as_logged(self) -> Self:
+        """A copy with `logged_features`, to compare with the features of logs."""
+        state, action = map(logged_features, (self.state_features, self.action_features))
+        return self.model_copy(update={"state_features": state, "action_features": action})
 
     @property
     def action_space(self) -> ActionSpace:
@@ -109,7 +167,7 @@ class Schema(BaseModel):
         stated = {key: timeline_settings.get(f"logs.{key}") for key in TextFormat.model_fields}
 
         def with_format(feature: Feature) -> Feature:
-            found = {"decimal": "comma"} if feature.name in decimal_comma else {}
+            found = {"decimal": "comma"} if feature.logged_name in decimal_comma else {}
             text_format = TextFormat.model_validate(stated | found)
             if text_format == TextFormat():
                 return feature

@@ -66,6 +66,7 @@ def find_seen(dataset: Dataset, stored: bytes, inputs: Schema | None = None) -> 
     `inputs` are those of the policy that the list belongs to.
     """
     records, logged = _loaded(stored), dataset.manifest.table
+    inputs = inputs and inputs.as_logged()
     seen, same_id = _match(dataset, records, None)
     # The logs' own features are tried first, since a run that continues another may have been
     # trained on logs with more features than it uses.
@@ -121,6 +122,7 @@ def doubt_about_seen(dataset: Dataset, stored: bytes, inputs: Schema, seen: Bool
     one_step = dataset.manifest.settings.get("one_step")
     if seen.any():
         return None
+    inputs = inputs.as_logged()
     missing = [
         feature.name
         for features, types in (
@@ -168,7 +170,7 @@ def _shares_extremes(dataset: Dataset, inputs: Schema) -> str | None:
     everything = np.ones(len(dataset), dtype=bool)
     types = dataset.manifest.table.state_features
     numbers = [each for each in inputs.state_features if types.get(each.name) == "number"]
-    numbers = [each for each in numbers if each.kind == "number"]
+    numbers = [each for each in numbers if np.isfinite(each.high or 0) and each.kind == "number"]
     if not numbers:
         return None
     sample = dataset.read(dataset.sample(everything, _SAMPLE_ROWS), ["state_features"])

@@ -10,13 +10,14 @@
 | missing | NaN |
 
 Any of these may be written as text. `encode` applies the rule to Arrow columns, and the service to
-requests. This module imports neither Arrow nor pandas, which a serving image does not have.
+requests. `derived` then turns a time into its age, hour and weekday, and encodes lists of ids.
+Neither module imports Arrow or pandas, which a serving image does not have.
 """
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -49,6 +50,7 @@ MAX_FEATURES = 20_000
 """Features in a state or a candidate."""
 
 _MAX_PREFIX = 256
+_MAX_RESPELLED = 100_000  # parsing more of a vocabulary's names would stall a request for seconds
 _BOOLEAN_LETTERS = {"t": True, "y": True, "f": False, "n": False}
 _NUMPY_TYPES = (np.generic, np.ndarray)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -143,7 +145,7 @@ class Vocabulary:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self._by_name = {name: index for index, name in enumerate(names)}
+        self._by_name = dict(zip(names, range(len(names)), strict=True))
 
     def find(self, value: bool | int | float | str) -> int | None:
         """The index of the name that is written as the value is, or else that means the same."""
@@ -161,6 +163,8 @@ class Vocabulary:
     @cached_property
     def has_only_words(self) -> bool:
         """Whether there are names, and none of them stands for a number or a boolean."""
+        if len(self.names) > _MAX_RESPELLED:
+            return False
         has_codes = self._by_number or any(name.lstrip("-").isdigit() for name in self.names)
         return bool(self.names) and not has_codes
 
@@ -171,7 +175,7 @@ class Vocabulary:
         Logs in which a categorical feature happens to hold only such names are typed as numbers.
         """
         numbers = {}
-        for index, name in enumerate(self.names):
+        for index, name in enumerate(self.names[:_MAX_RESPELLED]):
             if re.match(r"0\d+$", name):  # 007 is a code, and is not 7
                 continue
             with suppress(BadValueError):
@@ -250,20 +254,22 @@ def parse_number(text: str, text_format: TextFormat | None = None) -> bool | flo
     return _to_seconds(moment)
 
 
-def flatten(features: Any) -> dict[str, Any]:
+def flatten(features: Any, whole: Collection[str] = ()) -> dict[str, Any]:
     """Nested features by dotted name: `{"user": {"age": 3}}` is `user.age`.
 
     A list of numbers gives `name.0`, `name.1` and so on, or at the top level `0`, `1` and so on.
-    A list that holds text or maps is no feature, and is returned whole under its name.
+    A list that holds text or maps is returned whole under its name, as are the features `whole`.
     """
     if not (isinstance(features, Mapping) or is_vector(features)):
         raise BadValueError("must be a map from name to value, or a list of numbers.")
     flat: dict[str, Any] = {}
-    _flatten_into(flat, features, "", depth=1)
+    _flatten_into(flat, features, "", 1, whole)
     return flat
 
 
-def _flatten_into(flat: dict[str, Any], container: Any, prefix: str, depth: int) -> None:
+def _flatten_into(
+    flat: dict[str, Any], container: Any, prefix: str, depth: int, whole: Collection[str]
+) -> None:
     outermost = prefix.partition(".")[0]
     if depth > MAX_DEPTH:
         raise BadValueError(f"is nested more than {MAX_DEPTH} deep.", outermost)
@@ -277,8 +283,9 @@ def _flatten_into(flat: dict[str, Any], container: Any, prefix: str, depth: int)
     items = container.items() if isinstance(container, Mapping) else enumerate(container)
     for key, value in items:
         name = f"{prefix}{key}"
-        if type(value) is not float and (isinstance(value, Mapping) or is_vector(value)):
-            _flatten_into(flat, value, f"{name}.", depth + 1)
+        may_be_nested = type(value) is not float and name not in whole
+        if may_be_nested and (isinstance(value, Mapping) or is_vector(value)):
+            _flatten_into(flat, value, f"{name}.", depth + 1, whole)
         elif name in flat:
             raise BadValueError("is given twice.", name)
         else:

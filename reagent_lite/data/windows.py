@@ -4,6 +4,7 @@ A row that the service logged holds the history that came with its request, and 
 is. Any other row's history is rebuilt from the rows before it.
 """
 
+import math
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -27,6 +28,7 @@ from reagent_lite.data.history import (
     encode_windows,
 )
 from reagent_lite.data.schema import Schema
+from reagent_lite.data.times import decision_times
 from reagent_lite.data.values import BadValueError
 from reagent_lite.errors import InputError
 
@@ -39,6 +41,7 @@ class _LoggedStep(msgspec.Struct, gc=False):
     state_features: msgspec.Raw
     action: msgspec.Raw
     reward: float | None = None
+    timestamp: float = math.nan
 
 
 def reward_times_advice(steps: int) -> str:
@@ -71,9 +74,8 @@ def read_windows(table: pa.Table, episodes: Episodes, schema: Schema) -> Windows
     action = table["action"]
     if schema.actions:
         action = pa.table({"action": action}).to_struct_array()
-    values = np.hstack(
-        [episodes.states[: episodes.rows], encode_features(action, action_columns(schema))]
-    )
+    actions = encode_features(action, action_columns(schema), decision_times(table))
+    values = np.hstack([episodes.states[: episodes.rows], actions])
     windows = Windows.empty(schema, len(episodes.states), values)
     before_start = np.where(episodes.from_start[episodes.episode_of_state], PADDING, UNLOGGED)
     for lag in range(1, schema.history_steps + 1):
@@ -133,7 +135,9 @@ def _parse(column: Any) -> list[list[PastStep]]:
 
     return [
         [
-            PastStep(*decode(bytes(step.state_features), bytes(step.action)), step.reward)
+            PastStep(
+                *decode(bytes(step.state_features), bytes(step.action)), step.reward, step.timestamp
+            )
             for step in decode_steps(text)
         ]
         for text in texts

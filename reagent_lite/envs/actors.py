@@ -191,6 +191,8 @@ def bundle_actor(bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -
 
 def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:
     """A model's inputs under the environment's names for them. Refuses one that does not fit."""
+    if any(feature.source for feature in inputs.state_features):
+        raise _mismatch(adapter, "the bundle takes times or lists of ids, which it cannot observe")
     state = _match(inputs.state_features, list(adapter.state_types), adapter, "state features")
     for feature in state:
         if feature.categories is None and adapter.state_types[feature.name] == "text":

@@ -7,6 +7,7 @@ import torch
 
 from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
 from reagent_lite.data.episodes import Episodes
+from reagent_lite.data.schema import Feature
 from reagent_lite.inspection.statistics import Matrix, Sample, centered, residuals, standardized
 from reagent_lite.inspection.treatment import Treatment
 from reagent_lite.normalization import Normalization
@@ -157,8 +158,13 @@ def _feature_groups(
     indicators_by_variance = numbers + np.argsort(-variance[numbers:], kind="stable")
     kept[indicators_by_variance[_MAX_INDICATORS:]] = False
     features = np.unique(sources[kept])
-    names = [normalization.state[feature].name for feature in features]
+    names = [_name(episodes.schema.state_features[feature]) for feature in features]
     return names, [centered(states[:, kept & (sources == feature)]) for feature in features]
+
+
+def _name(feature: Feature) -> str:
+    """A list's pooled ids go by the list's name, and not by that of its first slot."""
+    return feature.logged_name if feature.part == "id" else feature.name
 
 
 def _step_inputs(episodes: Episodes, groups: list[Matrix]) -> Matrix:

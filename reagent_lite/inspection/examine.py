@@ -35,7 +35,8 @@ def examine(
         treatment = make_treatment(episodes, normalization, seed)
         design = make_design(episodes, normalization, treatment, rng)
         logged = logged_behavior(episodes, treatment, design.sample, distribution)
-        leaks = find_leaks(design, episodes, treatment.taken, trusted)
+        derived = [each.name for each in episodes.schema.state_features if each.source in trusted]
+        leaks = find_leaks(design, episodes, treatment.taken, {*trusted, *derived})
 
         def analyze_without(left_out: list[Leak]) -> Analysis:
             excluded = np.isin(np.arange(design.groups), [leak.group for leak in left_out])

@@ -103,8 +103,9 @@ def _usage_of_categories(episodes: Episodes, normalization: Normalization) -> li
     features = zip(normalization.inputs.action_features, normalization.action, strict=True)
     for column, (feature, transform) in enumerate(features):
         codes: Any = [feature.low, feature.high] if transform.kind == "binary" else transform.values
-        if codes:
+        if codes and feature.part != "id":
             labels = feature.categories or [f"{code:.16g}" for code in codes]
+            labels = labels[: len(codes)]  # only an embedding's commonest values have flags
             indices = pd.Index(codes).get_indexer(episodes.choices.candidates[:, column])
             indices[indices < 0] = len(labels)
             usage += _usage(episodes, [f"{feature.name}={label}" for label in labels], indices)

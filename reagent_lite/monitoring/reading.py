@@ -15,6 +15,7 @@ from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.encode import to_numpy
 from reagent_lite.data.reference import Bins, feature_columns
 from reagent_lite.data.schema import Feature
+from reagent_lite.data.times import SERVED_TIME, decision_times
 from reagent_lite.errors import InputError
 from reagent_lite.monitoring.analysis import Earlier, limited_signals
 from reagent_lite.monitoring.experiment import Experiment
@@ -28,7 +29,7 @@ from reagent_lite.timeline import Transitions, build_timeline
 _COLUMNS = (
     *("mdp_id", "unit_id", "timestamp", "sequence_number_ordinal", "time_diff", "terminal"),
     *("truncated", "reward", "metrics", "model_version", "feedback_time", "feedback_count"),
-    *("experiment", "arm", "arm_version", "candidate_share", "fallback"),
+    *("experiment", "arm", "arm_version", "candidate_share", "fallback", SERVED_TIME),
 )
 _MAX_COVARIATES = 200
 _ROWS_FOR_BINS = 20_000
@@ -49,6 +50,8 @@ class ServiceLog:
         self.now = float(np.nanmax([self._time, self._feedback_time]))
         if as_of := settings.feedback.as_of:
             self.now = (as_of if as_of.tzinfo else as_of.replace(tzinfo=UTC)).timestamp()
+        self.ages_as_of = decision_times(table)
+        """For every row of the log."""
         self._episode = owners_of(episode_offsets(table))
         # The service assigns each request by its own unit_id, which may vary within an episode.
         units = table["mdp_id"]

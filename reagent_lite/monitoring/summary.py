@@ -295,7 +295,7 @@ def _drift(
     _, inputs, reference = references[0]
     latest = np.arange(len(traffic))[-max(WINDOWS) :]
     states = log.read(log.rows[latest], "state_features")
-    columns = feature_columns(states, inputs.state_features)
+    columns = feature_columns(states, inputs.state_features, log.ages_as_of[log.rows[latest]])
     checks = [(reference, "feature", requests(latest, columns))]
 
     acted = [log.equals("model_version", version)[log.rows] for version, _, _ in references]
@@ -305,7 +305,8 @@ def _drift(
         actions = log.read(log.rows[rows], "action")
         columns = {"action": actions}
         if pa.types.is_struct(actions.type):
-            encoded = encode_features(actions, inputs.action_features)
+            decided = log.ages_as_of[log.rows[rows]]
+            encoded = encode_features(actions, inputs.action_features, decided)
             columns = action_columns(inputs.action_features, encoded)
         checks.append((reference, "action", requests(rows, columns)))
     if log.manifest.counts.feedback.get("used"):  # without feedback there is no reward to compare

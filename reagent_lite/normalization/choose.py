@@ -15,6 +15,7 @@ from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Kind, Transform
+from reagent_lite.normalization.vocabulary import embedded_values, flagged_codes
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 
 Context = Literal["tabular", "one_integer", "general"]
@@ -27,10 +28,13 @@ Fields = dict[str, Any]
 _QUANTILE_LEVELS = (np.arange(1000) + 0.5) / 1000
 _KNOT_LEVELS = special.ndtr(np.linspace(-3, 3, 19))  # evenly spaced normal scores
 _OVERRIDDEN = "set in the settings"
+_MIN_EMBEDDED_COUNT = 3  # of a rarer value, the other folds hardly ever have a row
+_MIN_EMBEDDED_SHARE = 0.05  # of the rows, beyond those that one-hot columns would cover
+_RECENT_EPOCH = 1.2e9, 2.2e9  # 2008 to 2039
 
 
 def context_of(summaries: Sequence[Summary]) -> Context:
-    varying = [summary for summary in summaries if summary.varies]
+    varying = [summary for summary in summaries if summary.varies and not summary.derived]
     if len(varying) <= 3 and all(each.is_text or each.is_integer for each in varying):
         return "tabular"
     integers = [s for s in varying if not s.is_text and s.is_integer and s.high - s.low > 1]
@@ -42,12 +46,16 @@ def choose_transform(
 ) -> tuple[Feature, Transform]:
     """A feature's entry in the schema, and its fitted transform."""
     if summary.is_text:
-        feature, fields = _choose_for_text(summary, override, settings.max_categories)
+        feature, fields = _choose_for_text(summary, override, settings)
     elif not summary.has_numbers:
         feature, fields = Feature(name=summary.name), {"kind": "constant", "why": "has no values"}
     else:
         feature = Feature(name=summary.name, low=summary.low, high=summary.high)
         fields = _choose_for_numbers(summary, context, override, settings.max_categories)
+        if _RECENT_EPOCH[0] < summary.low < summary.high < _RECENT_EPOCH[1] and not override.kind:
+            fields["why"] += f". If it is a time, set logs.feature_types.{summary.name}=time"
+    if summary.derived:
+        feature = summary.derived.model_copy(update={"low": feature.low, "high": feature.high})
     flag_missing = 0 < summary.missing < 1
     if override.kind == "dropped":
         fields, flag_missing = {"kind": "dropped", "why": _OVERRIDDEN}, False
@@ -62,23 +70,60 @@ def choose_transform(
     )
 
 
+def choose_for_list(
+    length: Summary, override: Override, settings: NormalizationSettings
+) -> list[tuple[Feature, Transform]]:
+    """The columns of a list of ids: its length, and the slots that are pooled into one vector."""
+    feature, transform = choose_transform(length, "general", override, settings)
+    ids, shares = embedded_values(length.all_texts, _MIN_EMBEDDED_COUNT, settings.max_embedded)
+    if not ids or override.kind == "dropped":
+        return [(feature, transform)]
+    name, slots = feature.logged_name, min(int(length.high), settings.max_list_length)
+    columns = [(feature.model_copy(update={"ids": ids, "slots": slots}), transform)]
+    for slot in range(slots):
+        fields: Fields = {"kind": "pooled", "why": f"part of the embedding of {name}"}
+        if slot == 0:
+            fields = _embedding(shares, settings) | {"slots": slots, "missing": length.missing}
+            fields["why"] = f"a list: the learned vectors of its last {slots} ids, pooled"
+        of_slot = Feature(name=f"{name}[{slot}]", source=name, part="id")
+        columns.append((of_slot, Transform(name=of_slot.name, **fields)))
+    return columns
+
+
+def _embedding(shares: Floats, settings: NormalizationSettings) -> Fields:
+    return {
+        "kind": "embedding",
+        "why": f"text: a learned vector for each of {len(shares):,} values, and one for the rest",
+        "values": flagged_codes(shares),
+        "vocabulary": len(shares),
+        "dimensions": settings.embedding_size,
+    }
+
+
 def _choose_for_text(
-    summary: Summary, override: Override, max_categories: int
+    summary: Summary, override: Override, settings: NormalizationSettings
 ) -> tuple[Feature, Fields]:
     is_clipped = override.low is not None or override.high is not None
-    if override.kind not in (None, "enum", "dropped") or is_clipped:
+    if override.kind not in (None, "enum", "embedding", "dropped") or is_clipped:
         raise InputError(
-            f"The feature {summary.name!r} is text, so its override can only be the kind `enum` "
-            "or `dropped`. To read it as a number, set its type in logs.feature_types."
+            f"The feature {summary.name!r} is text, so its override can only be the kind `enum`, "
+            "`embedding` or `dropped`. To read it as a number, set its type in logs.feature_types."
         )
     counts, total = summary.texts, summary.texts.total()
+    max_categories = settings.max_categories
     kept = sorted(counts, key=lambda text: (-counts[text], text))
     high_cardinality = len(kept) > max_categories or len(kept) > max(total / 2, 20)
+    is_wide = len(kept) > max_categories
     if high_cardinality and override.kind is None:
         # Rare values go to the out-of-vocabulary input, which also gives that input training data.
         min_count = max(2, total / max(4 * max_categories, 2000))
         kept = [text for text in kept if counts[text] >= min_count]
     kept = sorted(kept[:max_categories])
+    if override.kind == "embedding" or (is_wide and override.kind is None):
+        min_count = 1 if override.kind else _MIN_EMBEDDED_COUNT
+        values, shares = embedded_values(summary.all_texts, min_count, settings.max_embedded)
+        if values and (override.kind or shares[len(kept) :].sum() >= _MIN_EMBEDDED_SHARE):
+            return Feature(name=summary.name, categories=values), _embedding(shares, settings)
     feature = Feature(name=summary.name, categories=kept)
     if not summary.varies:
         return feature, {"kind": "constant", "why": "never changes" if kept else "has no values"}
@@ -93,6 +138,11 @@ def _choose_for_text(
 def _choose_for_numbers(
     summary: Summary, context: Context, override: Override, max_categories: int
 ) -> Fields:
+    if override.kind == "embedding":
+        raise InputError(
+            f"The feature {summary.name!r} holds numbers, and only text can have the kind "
+            f"`embedding`. If they are ids, set logs.feature_types.{summary.name}=text."
+        )
     values = np.clip(summary.values, override.low, override.high)
     if not len(values) or values[0] == values[-1]:
         return {"kind": "constant", "why": "never changes"}
@@ -123,6 +173,8 @@ def _choose_for_numbers(
         )
     if override.kind:
         return fit(override.kind, _OVERRIDDEN)[0]
+    if summary.derived and summary.derived.part in ("hour", "weekday"):
+        return fit("enum", f"a time's {summary.derived.part}: flags, and the order")[0]
     if len(distinct) == 2:
         return fit("binary", "two values")[0]
     if summary.is_integer and len(distinct) <= max_categories:

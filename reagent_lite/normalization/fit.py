@@ -1,6 +1,7 @@
 """Fitting a normalization in one pass over transitions, in bounded memory."""
 
 import difflib
+import logging
 import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -9,18 +10,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reagent_lite.arrays import Bools
+from reagent_lite.arrays import Bools, Floats
 from reagent_lite.data.actions import ACTION_SPACES
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.derived import length_feature, time_features
+from reagent_lite.data.encode import to_numpy
 from reagent_lite.data.schema import Feature, History, Schema
+from reagent_lite.data.times import TIME_COLUMNS, decision_times
 from reagent_lite.errors import InputError
-from reagent_lite.normalization.choose import choose_transform, context_of
+from reagent_lite.normalization.choose import choose_for_list, choose_transform, context_of
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Normalization, Transform
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 from reagent_lite.timeline import TableSchema
+
+_log = logging.getLogger(__name__)
 
 _REWARD_SAMPLE_ROWS = 50_000
 _MAX_STACKED_STEPS = 16
@@ -35,9 +41,12 @@ def fit_normalization(
     columns = ["state_features"]
     if action_column := ACTION_SPACES[schema.action_kind].feature_column:
         columns.append(action_column)
+    has_clock = bool(schema.times) and dataset.has_decision_times()
+    if has_clock:
+        columns += TIME_COLUMNS
     tables = dataset.stream(chosen, columns)
     settings = load_settings(settings)
-    fitted = _fit(tables, dataset.rows(chosen), schema, settings)
+    fitted = _fit(tables, dataset.rows(chosen), schema, settings, has_clock=has_clock)
     inputs = fitted.inputs.with_text_format(dataset.manifest.settings, schema.decimal_comma)
     fitted = fitted.model_copy(update={"inputs": inputs})
     return _with_history(fitted, dataset, chosen, settings) if settings.history.steps else fitted
@@ -45,7 +54,8 @@ def fit_normalization(
 
 def fit_table(table: pa.Table, schema: TableSchema, settings: SettingsLike = None) -> Normalization:
     """Fit a transform for each feature on a table of transitions in memory."""
-    return _fit([table], len(table), schema, load_settings(settings))
+    has_clock = bool(np.isfinite(decision_times(table)).any())
+    return _fit([table], len(table), schema, load_settings(settings), has_clock=has_clock)
 
 
 def _with_history(
@@ -80,20 +90,29 @@ def _with_history(
         burn_in = max(steps - _GRU_TRAINED_STEPS, 0) if options.burn_in is None else options.burn_in
         history = history.model_copy(update={"encoder": "gru", "burn_in": burn_in})
     inputs = inputs.model_copy(update={"history": history})
-    return fitted.model_copy(
-        update={"format_version": inputs.format_version, "inputs": inputs, "reward": reward}
-    )
+    return fitted.model_copy(update={"inputs": inputs, "reward": reward}).with_version()
 
 
 def _fit(
-    tables: Iterable[pa.Table], rows: int, schema: TableSchema, settings: Settings
+    tables: Iterable[pa.Table],
+    rows: int,
+    schema: TableSchema,
+    settings: Settings,
+    *,
+    has_clock: bool,
 ) -> Normalization:
     options, space = settings.normalization, ACTION_SPACES[schema.action_kind]
-    candidate_features = schema.action_features if space.finite else {}
-    _check_names(options.overrides, schema.state_features, "overrides")
-    _check_names(options.action_overrides, candidate_features, "action_overrides")
-    state = [Summary(name, kind == "text") for name, kind in schema.state_features.items()]
+    zone = options.time_zone
+    state = _summaries(schema.state_features, schema, options.overrides, zone, has_clock)
     action = [Summary(name, kind == "text") for name, kind in schema.action_features.items()]
+    if space.finite:
+        overrides = options.action_overrides
+        action = _summaries(schema.action_features, schema, overrides, zone, has_clock)
+    candidate_features = [*schema.action_features, *(each.name for each in action)]
+    _check_names(options.overrides, [*schema.state_features, *(e.name for e in state)], "overrides")
+    _check_names(
+        options.action_overrides, candidate_features if space.finite else [], "action_overrides"
+    )
 
     sample_bytes = settings.memory_gb * 1e9 / 8
     rows_that_fit = sample_bytes / (8 * max(len(state) + len(action), 1))
@@ -101,12 +120,16 @@ def _fit(
     rng = np.random.default_rng(settings.seed)
     for table in tables:
         sample_size = math.ceil(sample_rate * len(table))
+        decided = decision_times(table)
         if state:
-            _summarize(state, table["state_features"], sample_size, rng)
+            _summarize(state, table["state_features"], decided, sample_size, rng)
         if action:
             column = table[space.feature_column]
             structs = pc.list_flatten(column) if space.finite else column
-            _summarize(action, structs, sample_size, rng)
+            if space.finite:
+                lengths = pc.list_value_length(column).fill_null(0)
+                decided = decided.repeat(to_numpy(lengths, np.int64))
+            _summarize(action, structs, decided, sample_size, rng)
 
     of_state = _choose_transforms(state, options.overrides, options)
     if space.finite:
@@ -122,27 +145,65 @@ def _fit(
         ),
         state=[transform for _, transform in of_state],
         action=[transform for _, transform in of_action],
-    )
+    ).with_version()
+
+
+def _summaries(
+    types: Mapping[str, str],
+    schema: TableSchema,
+    overrides: Mapping[str, Override],
+    time_zone: str,
+    has_clock: bool,
+) -> list[Summary]:
+    """One for each feature, but several for a time, unless an override takes it as a number."""
+    summaries = []
+    for name, kind in types.items():
+        if kind == "number" and name in schema.times and name not in overrides:
+            parts = time_features(name, time_zone, has_clock=has_clock)
+            if not has_clock:
+                _log.warning(
+                    f"The logs do not say when each decision was made, so of the time {name!r} "
+                    "only the hour and the weekday are used, and not its age. Set "
+                    f"columns.timestamp, or logs.feature_types.{name}=number for the time itself."
+                )
+        elif kind == "text" and name in schema.id_lists:
+            parts = [length_feature(name)]
+        else:
+            summaries.append(Summary(name, kind == "text"))
+            continue
+        summaries += [Summary(part.name, is_text=False, derived=part) for part in parts]
+    return summaries
 
 
 def _summarize(
-    summaries: list[Summary], structs: Any, sample_size: int, rng: np.random.Generator
+    summaries: list[Summary],
+    structs: Any,
+    decided: Floats,
+    sample_size: int,
+    rng: np.random.Generator,
 ) -> None:
     """Add each field of a column of structs to its summary."""
     sampled = np.sort(rng.choice(len(structs), min(sample_size, len(structs)), replace=False))
     fields = dict(zip(structs.type.names, structs.flatten(), strict=True))
     for summary in summaries:
-        summary.add(fields[summary.name], sampled)
+        if summary.derived is None:
+            summary.add(fields[summary.name], sampled)
+        else:
+            summary.add_derived(fields[summary.derived.logged_name], decided, sampled)
 
 
 def _choose_transforms(
     summaries: list[Summary], overrides: Mapping[str, Override], options: NormalizationSettings
 ) -> list[tuple[Feature, Transform]]:
-    context = context_of(summaries)
-    return [
-        choose_transform(summary, context, overrides.get(summary.name, Override()), options)
-        for summary in summaries
-    ]
+    context, columns = context_of(summaries), []
+    for summary in summaries:
+        override = overrides.get(summary.name, Override())
+        if summary.derived and summary.derived.part == "length":
+            override = overrides.get(summary.derived.logged_name, override)
+            columns += choose_for_list(summary, override, options)
+        else:
+            columns.append(choose_transform(summary, context, override, options))
+    return columns
 
 
 def _min_max_transform(summary: Summary) -> tuple[Feature, Transform]:

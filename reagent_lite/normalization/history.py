@@ -43,10 +43,10 @@ class HistoryNormalizer(nn.Module):
         rewards = self.normalize_rewards(slots[:, -1].reshape(-1, self._steps))
         return join(self.state(raw[:, : self._features]), steps, rewards)
 
-    def normalize_steps(self, steps: Tensor) -> Tensor:
+    def normalize_steps(self, steps: Tensor, fold: Tensor | None = None) -> Tensor:
         """[T, raw step width] to [T, width of a slot without its reward]."""
         is_step = steps[:, -1:].float()
-        return torch.cat([self.step(steps[:, :-1]) * is_step, is_step], dim=1)
+        return torch.cat([self.step(steps[:, :-1], fold) * is_step, is_step], dim=1)
 
     def normalize_rewards(self, rewards: Tensor) -> Tensor:
         """[B, K] to [B, K, 2]: the reward, and 1 if it is known. Both are 0 if it is not."""

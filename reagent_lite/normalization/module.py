@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reagent_lite.normalization.embedding import Embedding
 from reagent_lite.normalization.transforms import Transform
 
 _NONLINEAR = ("probability", "boxcox", "quantile")
@@ -16,8 +17,8 @@ class Normalizer(nn.Module):
     """Maps encoded raw features, [B, F] in float64, to [B, width] in float32, finite and bounded.
 
     The outputs are, in order: the standardized numbers, grouped by their curve; the one-hot
-    columns; and the missing-value indicators. If there are none, as when F is 0, the output is one
-    column of zeros, so that the next layer always has an input.
+    columns; the missing-value indicators; and each embedding's. If there are none, as when F is 0,
+    the output is one column of zeros, so that the next layer always has an input.
 
     Each step handles all the features of a kind at once, and is skipped when there are none. The
     exported graph therefore has the same few nodes however many features there are.
@@ -48,9 +49,17 @@ class Normalizer(nn.Module):
                 by_curve[each.kind if each.kind in _NONLINEAR else "linear"].append(column)
         self._curve_sizes = {curve: len(columns) for curve, columns in by_curve.items() if columns}
         numbers = [column for columns in by_curve.values() for column in columns]
-        one_hot = [column for column, each in enumerate(transforms) for _ in each.values]
+        embedded = {c: each for c, each in enumerate(transforms) if each.kind == "embedding"}
+        flagged = {c: each.values for c, each in enumerate(transforms) if c not in embedded}
+        one_hot = [column for column, values in flagged.items() for _ in values]
         missing = [column for column, each in enumerate(transforms) if each.flag_missing]
         self.sources = numbers + one_hot + missing
+        for column, each in embedded.items():
+            self.sources += [column] * (len(each.values) + each.dimensions)
+        self._embedded_columns = [
+            (column, column + each.slots) for column, each in embedded.items()
+        ]
+        self.embeddings = nn.ModuleList(map(Embedding, embedded.values()))
         self.width = max(len(self.sources), 1)
         self._needs_gather = numbers != list(range(len(transforms)))
         self._register(
@@ -67,7 +76,7 @@ class Normalizer(nn.Module):
         self._has_bounds = any(each.low is not None or each.high is not None for each in numeric)
         self._register(
             torch.float64,
-            flagged_values=[value for each in transforms for value in each.values],
+            flagged_values=[value for values in flagged.values() for value in values],
             low=[-torch.inf if each.low is None else each.low for each in numeric],
             high=[torch.inf if each.high is None else each.high for each in numeric],
             center=[_center_and_scale(each)[0] for each in numeric],
@@ -84,17 +93,19 @@ class Normalizer(nn.Module):
         for name, values in buffers.items():
             self.register_buffer(name, torch.as_tensor(values, dtype=dtype), persistent=False)
 
-    def forward(self, raw: Tensor) -> Tensor:
+    def forward(self, raw: Tensor, fold: Tensor | None = None) -> Tensor:
+        """`fold` [B] is for training rows, which take the vectors learned without their unit."""
         # A whole data set goes through in chunks, to bound the float64 intermediates.
         rows = max(_VALUES_PER_CHUNK // (self.width + self.knots.numel()), 256)
         if torch.compiler.is_exporting() or len(raw) <= rows:
-            return self._normalize(raw)
+            return self._normalize(raw, fold)
         normalized = raw.new_empty((len(raw), self.width), dtype=torch.float32)
         for start in range(0, len(raw), rows):
-            normalized[start : start + rows] = self._normalize(raw[start : start + rows])
+            chunk = slice(start, start + rows)
+            normalized[chunk] = self._normalize(raw[chunk], None if fold is None else fold[chunk])
         return normalized
 
-    def _normalize(self, raw: Tensor) -> Tensor:
+    def _normalize(self, raw: Tensor, fold: Tensor | None) -> Tensor:
         if not self.sources:
             return raw.new_zeros((raw.shape[0], 1), dtype=torch.float32)
         outputs, indicators = [], []
@@ -107,6 +118,8 @@ class Normalizer(nn.Module):
             indicators.append(raw.index_select(1, self.missing_columns).isnan())
         if indicators:
             outputs.append(_concatenate(indicators).float())
+        for (start, stop), embedding in zip(self._embedded_columns, self.embeddings, strict=True):
+            outputs.append(embedding(raw[:, start:stop], fold))
         return _concatenate(outputs)
 
     def _standardize(self, raw: Tensor) -> Tensor:

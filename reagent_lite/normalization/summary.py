@@ -6,10 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from reagent_lite.arrays import Floats, Ints
-from reagent_lite.data.encode import to_numpy
+from reagent_lite.data.encode import distinct_id_lists, encode_features, to_numpy
+from reagent_lite.data.schema import Feature
+from reagent_lite.normalization.vocabulary import ValueCounts
 
 _HUGE = 1e150  # larger values are treated as infinite, so that squares do not overflow
 
@@ -20,6 +23,8 @@ class Summary:
 
     name: str
     is_text: bool
+    derived: Feature | None = None
+    """What it is, if it is derived from a time or a list of ids."""
     rows: int = 0
     absent: int = 0
     runs: int = 0
@@ -27,6 +32,9 @@ class Summary:
     low: float = np.inf
     high: float = -np.inf
     texts: Counter[str] = field(default_factory=Counter)
+    """In the sample."""
+    all_texts: ValueCounts = field(default_factory=ValueCounts)
+    """In all rows. For the length of a list, these are its ids."""
     _sampled: list[Floats] = field(default_factory=list)
 
     def add(self, column: Any, sampled: Ints) -> None:
@@ -34,6 +42,7 @@ class Summary:
         self.rows += len(column)
         if self.is_text:
             self.absent += column.null_count
+            self.all_texts.add(column)
             counted = pc.value_counts(column.take(sampled).drop_null())
             texts, counts = counted.flatten()
             self.texts.update(dict(zip(texts.to_pylist(), counts.to_pylist(), strict=True)))
@@ -45,6 +54,19 @@ class Summary:
         self.low = float(values.min(where=usable, initial=self.low))
         self.high = float(values.max(where=usable, initial=self.high))
         self._sampled.append(values[sampled[usable[sampled]]])
+
+    def add_derived(self, source: Any, decided: Floats | float, sampled: Ints) -> None:
+        """Add the column that it is derived from, with the times of those rows' decisions."""
+        assert self.derived is not None
+        name = self.derived.logged_name
+        if self.derived.part == "length":
+            distinct, of_row = distinct_id_lists(source, name)
+            lists = pa.array(distinct, pa.list_(pa.string())).take(of_row)
+            self.all_texts.add(lists.flatten())
+            self.add(pc.list_value_length(lists), sampled)
+        else:
+            structs = pa.table({name: source}).to_struct_array()
+            self.add(pa.array(encode_features(structs, [self.derived], decided)[:, 0]), sampled)
 
     @property
     def missing(self) -> float:

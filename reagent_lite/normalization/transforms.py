@@ -18,6 +18,8 @@ Kind = Literal[
     "boxcox",
     "quantile",
     "category",
+    "embedding",
+    "pooled",
     "constant",
     "dropped",
 ]
@@ -29,6 +31,9 @@ class Transform(BaseModel):
     The number is `(curve(x) - center) / scale` within `±clip`, for x within [`low`, `high`], and
     0 where x is missing. The curve is the logit for `probability`, Box-Cox of
     `1 + (x - low) / shift` for `boxcox`, x's rank among `knots` for `quantile`, and else x.
+
+    An `embedding` gives a learned vector. That of a list takes the list's other columns too, whose
+    kind is `pooled`.
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -51,15 +56,22 @@ class Transform(BaseModel):
     shift: float = 1.0
     power: float = 1.0
     knots: list[float] = []
+    vocabulary: int = Field(0, exclude_if=lambda value: value == 0)
+    """Of an embedding: how many values have a vector. One more is for all other values."""
+    dimensions: int = Field(0, exclude_if=lambda value: value == 0)
+    slots: int = Field(1, exclude_if=lambda value: value == 1)
+    """How many columns it pools, from its own on."""
+    vectors: str | None = Field(None, exclude_if=lambda value: value is None, repr=False)
+    """As `embedding.pack_vectors` writes them. Until training has learned them, they are random."""
 
     @property
     def has_number(self) -> bool:
-        return self.kind not in ("category", "constant", "dropped")
+        return self.kind not in ("category", "embedding", "pooled", "constant", "dropped")
 
     @property
     def width(self) -> int:
         """How many inputs of the network the feature becomes."""
-        return int(self.has_number) + len(self.values) + int(self.flag_missing)
+        return int(self.has_number) + len(self.values) + self.dimensions + int(self.flag_missing)
 
 
 class Row(NamedTuple):
@@ -92,6 +104,12 @@ class Normalization(BaseModel):
             raise newer_format("this normalization", version, FORMAT_VERSION)
         return version
 
+    def with_version(self) -> "Normalization":
+        """A copy with the oldest `format_version` that can hold it."""
+        is_embedded = any(each.kind == "embedding" for each in (*self.state, *self.action))
+        version = 2 if is_embedded else self.inputs.format_version
+        return self.model_copy(update={"format_version": version})
+
     def rows(self) -> list[Row]:
         """A line for each feature. Those of the action are named `action.NAME`."""
         groups = [
@@ -99,10 +117,18 @@ class Normalization(BaseModel):
             ("action.", self.inputs.action_features, self.action),
         ]
         return [
-            Row(prefix + feature.name, each.kind, each.missing, _range(feature), each.why)
+            _row(prefix, feature, each)
             for prefix, features, transforms in groups
             for feature, each in zip(features, transforms, strict=True)
+            if each.kind != "pooled"
         ]
+
+
+def _row(prefix: str, feature: Feature, transform: Transform) -> Row:
+    name, extent = feature.name, _range(feature)
+    if feature.part == "id":
+        name, extent = feature.logged_name, f"{transform.vocabulary} ids"
+    return Row(prefix + name, transform.kind, transform.missing, extent, transform.why)
 
 
 def _range(feature: Feature) -> str:

@@ -108,8 +108,10 @@ def _check(dataset: Dataset, rows: int, trust: Collection[str]) -> None:
             f"The logs have {rows} decisions, and a model cannot be fitted and scored on fewer "
             f"than {_MIN_ROWS}. Gather more."
         )
+    features = dataset.manifest.table.state_features
     for name in trust:
-        if name not in dataset.manifest.table.state_features:
+        is_derived = name.endswith(")") and name.partition("(")[2][:-1] in features
+        if name not in features and not is_derived:
             raise InputError(f"--trust names {name!r}, which is not a state feature of these logs.")
 
 

@@ -67,7 +67,7 @@ def train_online(
 
         draft = plan_online(adapter, settings, earlier, warm_up)
         check_guardrails(settings, list(draft.sample.metrics))
-        check_segments(settings, [each.name for each in draft.sample.schema.state_features])
+        check_segments(settings, [each.logged_name for each in draft.sample.schema.state_features])
         run = create_run(folder, draft, encoder)
         returns = train_in_environment(run, env, adapter, group, draft.sample)
         bundle = export_chosen(run)

@@ -46,7 +46,9 @@ class ModelArm:
         self._takes_any_name = self._actions.discrete.any_name and bool(space.names)
         # A feature that had no value in training is of no use to the model, and is not missed.
         self._used_columns = [
-            column for column, feature in enumerate(model.encoder.states.features) if feature.kind
+            column
+            for column, feature in enumerate(model.manifest.inputs.state_features)
+            if feature.kind and feature.part not in ("age", "weekday")  # a time counts once
         ]
         self._max_missing = max_missing
         self._fallback = CallerPolicy()

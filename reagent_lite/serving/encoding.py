@@ -16,6 +16,7 @@ import numpy as np
 
 from reagent_lite.bundle.rare import rare_key
 from reagent_lite.data.actions import Discrete, Parametric
+from reagent_lite.data.derived import RowDeriver, read_ids
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.data.values import (
     EMPTY_TEXT,
@@ -52,6 +53,7 @@ Fallback = Literal["model_error", "missing_features", "unknown_actions"]
 """Why a request's default action took the place of the model's."""
 
 _NO_RANGE = (0, math.inf, -math.inf)
+_FAST_CATEGORIES = 10_000  # a wider vocabulary has its commonest values first
 _NUMBERS = (float, int)
 _NEVER_NESTED = (str, int, float, NoneType, np.generic, date)
 
@@ -118,6 +120,7 @@ class RequestEncoder:
     ) -> None:
         self.states = FeatureMapEncoder("state_features", state_features, rare=rare)
         self.actions = actions
+        self._has_ages = self.states.has_ages or actions.has_ages
 
     @classmethod
     def for_model(cls, inputs: Schema, rare: Set[int] = frozenset()) -> Self:
@@ -136,21 +139,28 @@ class RequestEncoder:
             check_ids(mdp_id=request.mdp_id, unit_id=request.unit_id)
         anomalies: list[Anomaly] = []
         raw_state = {} if request.state_features is None else request.state_features
+        decided = request.settle_time() if self._has_ages else math.nan
         try:
-            state, logged_state = self.states.encode(raw_state, anomalies, may_lack_features)
+            state, logged_state = self.states.encode(
+                raw_state, anomalies, may_lack_features, decided
+            )
         except RequestError as error:
             raise error.within("state_features") from None
-        candidates, logged_candidates = self.actions.encode(request.possible_actions, anomalies)
+        candidates, logged_candidates = self.actions.encode(
+            request.possible_actions, anomalies, decided
+        )
         return EncodedRequest(
             request, state, candidates, logged_state, logged_candidates, anomalies
         )
 
 
 # One class for each action space. `encode` takes a request's `possible_actions`, and gives the
-# candidates as the model takes them and as the log keeps them.
+# candidates as the model takes them and as the log keeps them. `decided` is the decision's time.
 
 
 class DiscreteActions:
+    has_ages = False
+
     def __init__(self, names: list[str], *, any_name: bool = False) -> None:
         """With `any_name` other names are taken too, and have the index -1."""
         self.all_names, self.any_name = names, any_name
@@ -158,7 +168,9 @@ class DiscreteActions:
         self._vocabulary = Vocabulary(names)
         self._all_indexes = list(range(len(names)))
 
-    def encode(self, actions: list[Any] | None, _: list[Anomaly]) -> tuple[list[Any], list[Any]]:
+    def encode(
+        self, actions: list[Any] | None, _: list[Anomaly], decided: float = math.nan
+    ) -> tuple[list[Any], list[Any]]:
         if actions is None:
             return self._all_indexes, self.all_names
         names = self.names(actions)
@@ -204,9 +216,10 @@ class ParametricActions:
         self._encoder = FeatureMapEncoder(
             "possible_actions", features, may_be_empty=True, rare=rare
         )
+        self.has_ages = self._encoder.has_ages
 
     def encode(
-        self, candidates: list[Any] | None, anomalies: list[Anomaly]
+        self, candidates: list[Any] | None, anomalies: list[Anomaly], decided: float = math.nan
     ) -> tuple[list[Any], list[Any]]:
         if candidates is None:
             raise RequestError("possible_actions", "is required: a list of feature maps.")
@@ -215,7 +228,7 @@ class ParametricActions:
         extra = 0
         for index, candidate in enumerate(candidates):
             try:
-                row, features = self._encoder.encode(candidate, anomalies)
+                row, features = self._encoder.encode(candidate, anomalies, decided=decided)
             except RequestError as error:
                 raise error.within(f"possible_actions[{index}]") from None
             rows.append(row)
@@ -227,7 +240,11 @@ class ParametricActions:
 
 
 class ContinuousActions:
-    def encode(self, actions: list[Any] | None, _: list[Anomaly]) -> tuple[list[Any], list[Any]]:
+    has_ages = False
+
+    def encode(
+        self, actions: list[Any] | None, _: list[Anomaly], decided: float = math.nan
+    ) -> tuple[list[Any], list[Any]]:
         if actions is not None:
             raise RequestError("possible_actions", "must be left out: the action is continuous.")
         return [], []
@@ -244,7 +261,11 @@ class FeatureMapEncoder:
         may_be_empty: bool = False,
         rare: Set[int] = frozenset(),
     ) -> None:
-        self.features = features
+        self.deriver = RowDeriver(features)
+        self._ages = [(index, each) for index, each in enumerate(features) if each.part == "age"]
+        self.has_ages = bool(self._ages)
+        self.features = features = self.deriver.logged
+        """As requests hold them. `derive` makes the model's columns of them."""
         self.columns = {feature.name: column for column, feature in enumerate(features)}
         self.parents = {parent for name in self.columns for parent in _parents(name)}
         """The maps and lists that hold nested features: `user`, for the feature `user.age`."""
@@ -260,16 +281,39 @@ class FeatureMapEncoder:
         self._codes = {
             (feature.name, category): (column, code)
             for column, feature in enumerate(features)
-            for code, category in enumerate(feature.categories or ())
+            for code, category in enumerate((feature.categories or [])[:_FAST_CATEGORIES])
         }
         self._all_missing = [math.nan] * len(features)
         self._missing: list[Anomaly] = [("missing", field, feature.name) for feature in features]
         self._unknown: Anomaly = ("unknown", field, "")
 
     def encode(
-        self, raw: object, anomalies: list[Anomaly], may_lack_features: bool = False
+        self,
+        raw: object,
+        anomalies: list[Anomaly],
+        may_lack_features: bool = False,
+        decided: float = math.nan,
     ) -> tuple[list[float], Features]:
         """The model's row, and the features to log: flat, and each as the model read it."""
+        row, logged = self.encode_logged(raw, anomalies, may_lack_features)
+        if self.deriver.is_needed:
+            row = self.derive(row, logged, anomalies, decided)
+        return row, logged
+
+    def derive(
+        self, row: list[float], logged: Features, anomalies: list[Anomaly], decided: float
+    ) -> list[float]:
+        """The model's row, from what `encode_logged` gave and the time of the decision."""
+        row = self.deriver.derive(row, logged, decided)
+        for column, age in self._ages:
+            if age.low != age.high and not _in_range(row[column], age):
+                anomalies.append(("out_of_range", self._field, age.logged_name))
+        return row
+
+    def encode_logged(
+        self, raw: object, anomalies: list[Anomaly], may_lack_features: bool = False
+    ) -> tuple[list[float], Features]:
+        """The same as `encode`, but with one value for each of `features`."""
         features = raw if type(raw) is dict else self.flatten(raw)
         if len(features) > MAX_FEATURES:
             raise RequestError(
@@ -279,6 +323,8 @@ class FeatureMapEncoder:
         if not others and len(features) == len(row):
             return row, features
         for name in others:
+            if name in self.deriver.lists:
+                continue
             if type(name) is not str or not isinstance(features[name], _NEVER_NESTED):
                 features = self.flatten(features)
                 row, others = self._encode_plain_values(features)
@@ -288,7 +334,10 @@ class FeatureMapEncoder:
         unknown = 0
         for name in others:
             column = self.columns.get(name)
-            if column is not None:
+            if name in self.deriver.lists:
+                logged[name] = self.read_ids(name, features[name])
+                row[self.columns[name]] = math.nan if logged[name] is None else 0.0
+            elif column is not None:
                 row[column], logged[name] = self.encode_value(column, features[name], anomalies)
             else:
                 logged[name] = self._read_unknown(name, features[name])
@@ -335,12 +384,21 @@ class FeatureMapEncoder:
             anomalies.append(("rare" if is_rare else "unseen", self._field, feature.name))
         return number, logged
 
+    def read_ids(self, name: str, raw: object) -> list[str] | None:
+        """The ids of a list, as they are encoded and logged."""
+        try:
+            ids = read_ids(raw)
+            _within_limits(max(ids or [""], key=len))
+        except BadValueError as error:
+            raise RequestError(name, error.problem) from None
+        return ids
+
     def flatten(self, raw: Any) -> Features:
         """Nested features by dotted name. A known feature cannot itself be a map or a list."""
         if not isinstance(raw, Mapping) and hasattr(raw, "items"):  # a row of a DataFrame
             raw = dict(raw.items())
         try:
-            flat = flatten(raw)
+            flat = flatten(raw, self.deriver.lists)
         except BadValueError as error:
             raise RequestError(error.name, error.problem) from None
         for name in flat:
@@ -418,9 +476,10 @@ def _exact_range(feature: Feature) -> tuple[float, float]:
 
 
 def _in_range(number: float, feature: Feature) -> bool:
+    """A missing value is not out of range."""
     if feature.low is not None and number < feature.low:
         return False
-    return feature.high is None or number <= feature.high
+    return feature.high is None or not number > feature.high
 
 
 def _within_limits(value: Scalar, *, exact: bool = False) -> Scalar:

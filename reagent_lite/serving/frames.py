@@ -4,6 +4,8 @@ This is the one serving module that imports pandas. It is loaded on first use.
 """
 
 import logging
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -14,6 +16,8 @@ import pandas as pd
 from reagent_lite.arrays import Floats, Ints, offsets_of, owners_of, take_groups
 from reagent_lite.data.actions import Discrete
 from reagent_lite.data.choices import Choices
+from reagent_lite.data.derived import epoch_seconds
+from reagent_lite.data.schema import Feature
 from reagent_lite.data.values import is_list
 from reagent_lite.errors import InputError
 from reagent_lite.serving.encoding import FeatureMapEncoder, to_action_list
@@ -37,12 +41,13 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
             "This policy's action is continuous, so it has a density and no table of "
             "probabilities. Use act_batch to draw actions."
         )
-    states = _encode_states(model.encoder.states, frame)
+    decided = _decision_times(frame) if model.manifest.inputs.has_ages else np.zeros(len(frame))
+    states = _encode_states(model.encoder.states, frame, decided)
     if model.history is not None and len(frame):
         states = np.hstack([states, _encode_histories(model.history, frame)])
     if possible_actions is None and "possible_actions" in frame.columns:
         possible_actions = frame["possible_actions"]
-    lists, list_of_row = _encode_candidates(model, frame, possible_actions)
+    lists, list_of_row = _encode_candidates(model, frame, possible_actions, decided)
 
     columns: Sequence[str | int]
     if isinstance(space, Discrete):
@@ -63,16 +68,37 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
     return pd.DataFrame(table, index=frame.index, columns=columns)
 
 
-def _encode_states(encoder: FeatureMapEncoder, frame: Any) -> Floats:
-    """[rows, features]"""
+def _decision_times(frame: Any) -> Floats:
+    """[rows], in seconds: by the same rule as a request's."""
+    encoder = FeatureMapEncoder("", [Feature(name="timestamp", low=-math.inf, high=math.inf)])
+    decided = np.full(len(frame), time.time())
+    if "sequence_number" in frame.columns and frame["sequence_number"].dtype.kind == "M":
+        given = _encode_column(encoder, 0, frame["sequence_number"])
+        decided = np.where(np.isnan(given), decided, given)
+    if "timestamp" in frame.columns:
+        given = epoch_seconds(_encode_column(encoder, 0, frame["timestamp"]))
+        decided = np.where(np.isnan(given), decided, given)
+    return decided
+
+
+def _encode_states(encoder: FeatureMapEncoder, frame: Any, decided: Floats) -> Floats:
+    """[rows, the model's columns]"""
+    ids: list[dict[str, Any]] = [{} for _ in range(len(frame))] if encoder.deriver.is_needed else []
     states = np.full((len(frame), len(encoder.features)), np.nan)
     found = set()
     for name, values in _flat_columns(encoder, frame):
         if name in found:
             raise InputError(f"The frame has two columns for the feature {name!r}. Drop one.")
         found.add(name)
-        column = encoder.columns[name]
-        states[:, column] = _encode_column(encoder, column, values)
+        if name in encoder.deriver.lists:
+            for of_row, (index, cell) in zip(ids, values.items(), strict=True):
+                try:
+                    of_row[name] = encoder.read_ids(name, cell)
+                except RequestError as error:
+                    raise _in_row(index, error) from None
+        else:
+            column = encoder.columns[name]
+            states[:, column] = _encode_column(encoder, column, values)
     absent = [name for name in encoder.columns if name not in found]
     if absent and len(frame):
         if not found:
@@ -83,6 +109,8 @@ def _encode_states(encoder: FeatureMapEncoder, frame: Any) -> Floats:
             len(absent),
             ", ".join(map(repr, absent[:5])),
         )
+    if ids:
+        return np.array(list(map(encoder.deriver.derive, states.tolist(), ids, decided.tolist())))
     return states
 
 
@@ -147,7 +175,9 @@ def _encode_column(encoder: FeatureMapEncoder, column: int, values: Any) -> Floa
     return encoded.take(codes)
 
 
-def _encode_candidates(model: Model, frame: Any, possible_actions: Any) -> tuple[Choices, Ints]:
+def _encode_candidates(
+    model: Model, frame: Any, possible_actions: Any, decided: Floats
+) -> tuple[Choices, Ints]:
     """Lists of encoded candidates, and which of those lists each row has."""
     is_discrete = isinstance(model.bundle.action_space, Discrete)
     is_mask = is_discrete and isinstance(possible_actions, pd.DataFrame)
@@ -164,6 +194,9 @@ def _encode_candidates(model: Model, frame: Any, possible_actions: Any) -> tuple
         raw_lists = [possible_actions.columns[mask].tolist() for mask in masks]
     elif is_by_row:
         raw_lists, list_of_row = list(possible_actions), np.arange(len(frame))
+    elif model.encoder.actions.has_ages:  # which differ from row to row
+        shared = None if possible_actions is None else to_action_list(possible_actions)
+        raw_lists, list_of_row = [shared] * len(frame), np.arange(len(frame))
     else:
         raw_lists, list_of_row = [possible_actions], np.zeros(len(frame), np.int64)
 
@@ -172,7 +205,8 @@ def _encode_candidates(model: Model, frame: Any, possible_actions: Any) -> tuple
         is_absent = pd.api.types.is_scalar(actions) and pd.isna(actions)
         try:
             listed = None if is_absent else to_action_list(actions)
-            lists.append(model.encoder.actions.encode(listed, [])[0])
+            of_row = decided[number] if model.encoder.actions.has_ages else math.nan
+            lists.append(model.encoder.actions.encode(listed, [], of_row)[0])
         except RequestError as error:
             if not is_by_row:
                 raise

@@ -1,11 +1,13 @@
 """A request's `history` to the slots that follow its state, and to the steps that the log keeps."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from reagent_lite.data.derived import epoch_seconds
 from reagent_lite.data.history import action_columns, padding, slot
 from reagent_lite.data.schema import Schema
-from reagent_lite.data.values import BadValueError, is_list, to_scalar
+from reagent_lite.data.values import BadValueError, is_list, parse_number, to_scalar
 from reagent_lite.serving.encoding import (
     Anomaly,
     EncodedHistory,
@@ -21,14 +23,14 @@ from reagent_lite.serving.schemas import (
     describe,
 )
 
-_FIELDS = ("state_features", "action", "reward")
+_FIELDS = ("state_features", "action", "reward", "timestamp")
 
 
 class HistoryEncoder:
     """Checks and encodes histories for one model. Its methods raise `RequestError`."""
 
     def __init__(self, inputs: Schema) -> None:
-        self.steps = inputs.history_steps
+        self.steps, self._has_ages = inputs.history_steps, inputs.has_ages
         self._space, self._padding = inputs.action_space, padding(inputs)
         self._states = FeatureMapEncoder("history", inputs.state_features, may_be_empty=True)
         self._actions = FeatureMapEncoder(
@@ -72,20 +74,22 @@ class HistoryEncoder:
             raise RequestError("state_features", "is required.")
         # The features were counted when the step was decided, so they are not counted again.
         found: list[Anomaly] = []
+        decided = _step_time(step.get("timestamp"), is_required=self._has_ages)
         try:
-            state, logged_state = self._states.encode({} if features is None else features, found)
+            state, logged_state = self._states.encode(
+                {} if features is None else features, found, decided=decided
+            )
         except RequestError as error:
             raise error.within("state_features") from None
-        action, logged_action = self._action(step.get("action"), found, encoded.anomalies)
+        action, logged_action = self._action(step.get("action"), found, encoded.anomalies, decided)
         reward = _reward(step.get("reward"))
         encoded.unknown_features += found.count(("unknown", "history", ""))
         encoded.values += slot(state, action, reward)
-        encoded.logged.append(
-            {"state_features": logged_state, "action": logged_action, "reward": reward}
-        )
+        logged = {"state_features": logged_state, "action": logged_action, "reward": reward}
+        encoded.logged.append(logged if math.isnan(decided) else logged | {"timestamp": decided})
 
     def _action(
-        self, raw: object, found: list[Anomaly], counted: list[Anomaly]
+        self, raw: object, found: list[Anomaly], counted: list[Anomaly], decided: float
     ) -> tuple[list[float], Features | str]:
         if raw is None:
             raise RequestError("action", "is required: the action that was taken in that step.")
@@ -100,10 +104,25 @@ class HistoryEncoder:
         if is_bare and not self._space.finite and len(parts) == 1:
             raw = {parts[0].name: raw}
         try:
-            row, logged = self._actions.encode(raw, found)
+            row, logged = self._actions.encode(raw, found, decided=decided)
         except RequestError as error:
             raise error.within("action") from None
         return row, logged
+
+
+def _step_time(raw: object, *, is_required: bool) -> float:
+    """In seconds since 1970; NaN if it is not given."""
+    try:
+        value = to_scalar(raw)
+        value = parse_number(value) if isinstance(value, str) else value
+    except BadValueError:
+        raise RequestError("timestamp", f"must be a time, not {describe(raw)}.") from None
+    if value is None and is_required:
+        problem = "is required, since the model takes the ages of times: when the step was decided."
+        raise RequestError("timestamp", problem)
+    if value is not None and abs(value) > MAX_NUMBER:
+        raise RequestError("timestamp", f"must be a time, not {describe(raw)}.")
+    return math.nan if value is None else float(epoch_seconds(float(value)))
 
 
 def _reward(raw: object) -> float | None:

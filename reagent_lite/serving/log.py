@@ -62,6 +62,8 @@ class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
     shadow: dict[str, Decision] | None = None
     history: list[Features] | None = None
     history_steps: int | None = None
+    ages_as_of: float | None = None
+    time_features: list[str] | None = None
 
 
 class FeedbackRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -87,6 +89,7 @@ class DecisionLog:
         self._to_lines = msgspec.json.Encoder().encode_lines
         self._last_microseconds = self._second = 0
         self._second_text = ""
+        self._time_features: list[str] | None = None
 
     @property
     def problem(self) -> str | None:
@@ -97,6 +100,8 @@ class DecisionLog:
         """Raises `InputError` if these models' decisions cannot be logged in the folder."""
         try:
             self._types.admit_model(*schemas)
+            times = {name for inputs in schemas for name in inputs.times}
+            self._time_features = sorted(times.union(self._time_features or ())) or None
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another --log-dir."
@@ -183,6 +188,9 @@ class DecisionLog:
             decision["action"],
             decision["action_probability"],
         )
+        row.time_features = self._time_features
+        if request.timestamp is not None:
+            row.ages_as_of = request.settle_time()
         if request.unit_id is not None:
             row.unit_id = str(request.unit_id)
         if "action_index" in decision:

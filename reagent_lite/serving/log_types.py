@@ -66,7 +66,7 @@ class FeatureTypes:
         advice = "Serve this bundle with another --log-dir."
         categorical = set()
         with self._updating() as stored:
-            for inputs in schemas:
+            for inputs in map(Schema.as_logged, schemas):
                 if logged := _other_actions(stored, inputs.action_space):
                     raise InputError(
                         f"{self._folder} logs {logged}, and this bundle's are "
@@ -110,7 +110,9 @@ class FeatureTypes:
         kept = {}
         for name, value in features.items():
             kind = types.get(name)
-            if type(value) is not str:
+            if type(value) is list:  # of ids, which a model has read
+                kept[name] = value
+            elif type(value) is not str:
                 if kind == "number" or (kind == "text" and value is None):
                     kept[name] = value
                 elif (column, name) in self._categorical:  # a code, as another arm would log it

@@ -1,6 +1,7 @@
 """Decisions in the caller's own process."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from reagent_lite.bundle.manifest import BundleManifest
@@ -62,6 +63,7 @@ class Policy:
         history: Sequence[Mapping[str, Any]] | None = None,
         default_action: Any = None,
         default_action_probability: float | None = None,
+        timestamp: datetime | str | float | None = None,
     ) -> dict[str, Any]:
         """Draw one action.
 
@@ -76,6 +78,7 @@ class Policy:
             default_action: What your own system would do. It is the answer if the model fails, or
                 if more than half of its features are missing.
             default_action_probability: The chance that your system would do that, by default 1.
+            timestamp: The time of the decision, up to which ages count; by default now.
 
         Returns:
             The fields of a response from `/v1/act`, such as `action` and `action_probability`.
@@ -92,6 +95,8 @@ class Policy:
         if default_action_probability is not None:
             stated = to_request({"default_action_probability": float(default_action_probability)})
             request.default_action_probability = stated.default_action_probability
+        if timestamp is not None:
+            request.timestamp = to_request({"timestamp": timestamp}).timestamp
         return self._decide([self._encode(request)])[0]
 
     def act_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -127,6 +132,7 @@ class Policy:
                 vectors, and so may a column `state_features`. Other columns are ignored. A feature
                 that has no column is missing, with a warning in the log. A policy that sees earlier
                 steps also needs a column `history`, with each row's list as `act` takes it.
+                The ages of times count up to the column `timestamp`, or else up to now.
             possible_actions: One list for all rows, as for `act`. Or, with the frame's index, a
                 Series of such lists, or a DataFrame of booleans with one column an action. By
                 default, the frame's column of that name.

@@ -4,16 +4,18 @@ import json
 import math
 import random
 import re
+import time
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reagent_lite.data.actions import ActionSpace, Continuous, Parametric
+from reagent_lite.data.derived import epoch_seconds
 from reagent_lite.data.schema import Feature, Schema
-from reagent_lite.data.values import EMPTY_TEXT, MAX_DEPTH, MAX_FEATURES
+from reagent_lite.data.values import EMPTY_TEXT, MAX_DEPTH, MAX_FEATURES, to_microseconds, to_scalar
 from reagent_lite.errors import InputError
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -61,6 +63,7 @@ _HISTORY_SCHEMA = {
             "state_features": {"type": ["object", "array", "null"]},
             "action": {"description": "The action that was taken, as the response gave it."},
             "reward": {"type": ["number", "null"], "description": "Null if not known yet."},
+            "timestamp": {"description": "When it was decided, if the model takes ages of times."},
         },
         "required": ["action"],
     },
@@ -121,6 +124,25 @@ class ActRequest(Struct, forbid_unknown_fields=True, gc=False):
             extra_json_schema=_HISTORY_SCHEMA,
         ),
     ] = None
+
+    timestamp: Annotated[
+        datetime | _Number | None,
+        Meta(
+            description="The time of the decision, up to which the ages of times count. By default "
+            "`sequence_number` if that is a time, and otherwise the service's clock."
+        ),
+    ] = None
+
+    def settle_time(self) -> float:
+        """The time of the decision in seconds. It becomes `timestamp`, so that all agree on it."""
+        moment = self.timestamp
+        if moment is None:
+            is_time = isinstance(self.sequence_number, datetime)
+            moment = self.sequence_number if is_time else time.time()
+        if isinstance(moment, datetime):
+            moment = to_microseconds(moment) / 1e6
+        self.timestamp = seconds = float(epoch_seconds(moment))
+        return seconds
 
     def check_no_default_probability(self) -> None:
         """For a request without a default action. Raises `RequestError`."""
@@ -227,6 +249,8 @@ def decode(body: bytes, decoder: "msgspec.json.Decoder[Message]") -> Message:
 def to_request(fields: object) -> ActRequest:
     """A request given as Python objects, checked like one given as JSON."""
     try:
+        if isinstance(fields, dict) and isinstance(fields.get("timestamp"), datetime):
+            fields = fields | {"timestamp": to_scalar(fields["timestamp"])}  # pandas' own, too
         return msgspec.convert(fields, ActRequest)
     except msgspec.ValidationError as error:
         raise _name_field(error, "") from None
@@ -274,12 +298,27 @@ def _example_step(inputs: Schema, rng: random.Random) -> dict[str, Any]:
     if inputs.actions:
         action = rng.choice(inputs.actions)
     state = _example_features(inputs.state_features, rng)
-    return {"state_features": state, "action": action, "reward": rng.choice([0.0, 1.0, None])}
+    step = {"state_features": state, "action": action, "reward": rng.choice([0.0, 1.0, None])}
+    return step | {"timestamp": _days_ago(0)} if inputs.has_ages else step
+
+
+def _days_ago(days: float) -> str:
+    return datetime.fromtimestamp(max(time.time() - days * 86_400, 0), UTC).isoformat()
 
 
 def _example_features(features: Sequence[Feature], rng: random.Random) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for feature in features:
+        if feature.part == "length":
+            values[feature.logged_name] = rng.choices(feature.ids or ["a"], k=int(feature.low or 1))
+            continue
+        if feature.part == "age":
+            age = rng.uniform(feature.low or 0.0, feature.high or 0.0)
+            values[feature.logged_name] = _days_ago(age)
+            continue
+        if feature.source is not None:
+            values.setdefault(feature.source, _days_ago(0))
+            continue
         if feature.categories is not None:
             values[feature.name] = rng.choice(feature.categories or ["other"])
             continue

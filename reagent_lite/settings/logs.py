@@ -65,7 +65,9 @@ class Logs(Section):
     """Whether a row that fails a check stops the job, or sets its whole episode aside."""
     action_probability: float | None = Field(None, gt=0)
     """The propensity of every row, for a randomized design whose logs do not hold it."""
-    feature_types: dict[str, Literal["number", "boolean", "text"]] = Field(default_factory=dict)
+    feature_types: dict[str, Literal["number", "boolean", "text", "time", "ids"]] = Field(
+        default_factory=dict
+    )
     """The type of each named feature, in place of the one that its values suggest."""
     missing: list[str] | None = None
     """Words for a missing number or, in CSV, name; by default NA, NULL and the like."""

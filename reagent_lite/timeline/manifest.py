@@ -55,11 +55,15 @@ class TableSchema(BaseModel):
     """Whether the column `sample_weight` holds the weights that `columns.weight` named."""
     decimal_comma: list[str] = []
     """The features whose text had a decimal comma, so that requests are read in the same way."""
+    times: list[str] = []
+    """The numbers that are times, since 1970."""
+    id_lists: list[str] = []
+    """The text features whose values are lists of ids, as JSON."""
 
     @property
     def format_version(self) -> int:
-        """The oldest version that holds this table. Version 1 has no weights, and needs a state."""
-        return 2 if self.weighted or not self.state_features else 1
+        """The oldest that holds this table. Version 1 has a state, and no weights or lists."""
+        return 2 if self.weighted or self.id_lists or not self.state_features else 1
 
 
 class Counts(BaseModel):

@@ -16,6 +16,7 @@ Check = Literal[
     "bad_time",
     "bad_json",
     "bad_vector",
+    "bad_ids",
     "too_deep",
     "not_a_number",
     "not_a_boolean",
@@ -120,6 +121,11 @@ def explain(check: str, column: str, value: str, logs: Logs | None = None) -> st
             return f"{column} is {value}, which needs the actions' names in possible_actions"
         case "bad_json":
             return _bad_json(column, value)
+        case "bad_ids":
+            return (
+                f'{column} is {value!r}, but should be a list of ids, such as [] or ["a", "b"]. '
+                "If the feature is a category, set its type to text in logs.feature_types"
+            )
         case "bad_vector":
             return _bad_vector(column, *value.split("/"))
         case "conflicting_rows" | "conflicting_decisions":
@@ -159,7 +165,10 @@ def _bad_vector(column: str, length: str, usual: str) -> str:
     cause = f"{column} is a list of {length} numbers, but of {usual} in most rows"
     if column.startswith(("action", "next_action")):
         return f"{cause}. {SLATES.rstrip('.')}"
-    return f"{cause}. A vector has one length throughout, and lists of ids are not supported"
+    return (
+        f"{cause}. A vector has one length throughout. If these are lists of ids, set "
+        f"logs.feature_types.{column.partition('.')[2]}=ids"
+    )
 
 
 def _bad_probability(column: str, value: str, logs: Logs) -> str:

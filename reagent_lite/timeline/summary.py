@@ -54,6 +54,8 @@ def summarize(
         metrics=plan.metrics,
         weighted=plan.has("weight"),
         decimal_comma=plan.decimal_comma,
+        times=sorted(plan.times),
+        id_lists=sorted(plan.id_lists),
     )
     outlier = outlier_warning(engine, plan, positions, decades, counts.transitions)
     as_of = None if clock.as_of is None else EPOCH + timedelta(microseconds=clock.as_of)
@@ -71,7 +73,8 @@ def summarize(
         *late,
     ]
     # Runs store the fingerprint, so a key that the schema gained counts only where it is used.
-    unused = {"decimal_comma"} if table.weighted else {"decimal_comma", "weighted"}
+    unused = {"decimal_comma", "times"}
+    unused |= {key for key in ("weighted", "id_lists") if not getattr(table, key)}
     schema = table.model_dump_json(exclude=unused)
     content = f"{schema}{counts.transitions},{int(tallies['content'])}"
     return Manifest(

@@ -16,6 +16,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
 from reagent_lite.normalization.history import HistoryNormalizer, join
 from reagent_lite.settings import Settings, layered
+from reagent_lite.training.embeddings import state_folds
 from reagent_lite.training.layers import Inputs, in_chunks
 
 _log = logging.getLogger(__name__)
@@ -43,15 +44,18 @@ class WindowTable:
 def normalize_episodes(episodes: Episodes, inputs: Inputs) -> tuple[Tensor, WindowTable | None]:
     """The states' own normalized features, and their windows if there is a history."""
     normalizer, windows = inputs.state, episodes.windows
+    fold = state_folds(episodes)
     if not isinstance(normalizer, HistoryNormalizer):
-        return inputs.normalize_states(episodes.states), None
+        return in_chunks(normalizer, episodes.states, fold), None
     assert windows is not None
+    fold_of_step = fold.new_zeros(len(windows.steps))
+    fold_of_step[torch.from_numpy(windows.index).long()] = fold[:, None]
     table = WindowTable(
-        normalizer.normalize_steps(torch.from_numpy(windows.steps)),
+        normalizer.normalize_steps(torch.from_numpy(windows.steps), fold_of_step),
         torch.from_numpy(windows.index),
         normalizer.normalize_rewards(torch.from_numpy(windows.reward)),
     )
-    return in_chunks(normalizer.state, episodes.states), table
+    return in_chunks(normalizer.state, episodes.states, fold), table
 
 
 def concatenate_windows(tables: Sequence[WindowTable | None]) -> WindowTable | None:

@@ -6,12 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from reagent_lite.arrays import Floats
+from reagent_lite.arrays import Floats, owners_of
 from reagent_lite.data.actions import Parametric
+from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.schema import History
 from reagent_lite.normalization import Normalization
 from reagent_lite.normalization.history import HistoryNormalizer, observation_normalizer
 from reagent_lite.normalization.module import Normalizer
+from reagent_lite.training.embeddings import state_folds
 
 _CHUNK = 8192  # rows normalized at once, which bounds the float64 intermediates
 
@@ -35,15 +37,22 @@ class Inputs(nn.Module):
     def normalize_states(self, states: Floats) -> Tensor:
         return in_chunks(self.state, states)
 
-    def normalize_candidates(self, candidates: Floats) -> Tensor:
-        assert self.candidate is not None
-        return in_chunks(self.candidate, candidates)
+    def normalize_candidates(self, episodes: Episodes) -> Tensor:
+        """The candidates of training episodes."""
+        assert self.candidate is not None and episodes.choices is not None
+        fold = state_folds(episodes)[owners_of(episodes.choices.offsets)]
+        return in_chunks(self.candidate, episodes.choices.candidates, fold)
 
 
-def in_chunks(normalizer: Normalizer | HistoryNormalizer, raw: Floats) -> Tensor:
+def in_chunks(
+    normalizer: Normalizer | HistoryNormalizer, raw: Floats, fold: Tensor | None = None
+) -> Tensor:
+    """`fold` is for a `Normalizer`, as its `forward` takes it."""
     normalized = torch.empty(len(raw), normalizer.width)
     for start in range(0, len(raw), _CHUNK):
-        normalized[start : start + _CHUNK] = normalizer(torch.tensor(raw[start : start + _CHUNK]))
+        chunk = slice(start, start + _CHUNK)
+        of_fold = [] if fold is None else [fold[chunk]]
+        normalized[chunk] = normalizer(torch.tensor(raw[chunk]), *of_fold)
     return normalized
 
 

@@ -23,6 +23,7 @@ from reagent_lite.settings import Settings, SettingsLike, layered
 from reagent_lite.settings.load import dotted
 from reagent_lite.timeline import open_transitions
 from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.embeddings import learn_embeddings
 from reagent_lite.training.history import check_history, inherit_history
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.loader import SplitDataset, buffer_rows
@@ -62,6 +63,7 @@ def plan_offline(
         normalization = earlier.plan.normalization
     else:
         normalization = _with_action_ranges(fit_normalization(dataset, train, settings), settings)
+        normalization = learn_embeddings(dataset, train, normalization, settings)
     sample = sample_episodes(dataset, train, normalization, settings)
     check_history(dataset, sample, normalization, settings)
 
@@ -205,7 +207,9 @@ def _warm_up_normalization(
     dataset: Dataset, space: ActionSpace, settings: Settings
 ) -> Normalization:
     """Fitted on the warm-up, but with every action of the environment, or its whole range."""
-    fitted = fit_normalization(dataset, np.ones(len(dataset), dtype=bool), settings)
+    everything = np.ones(len(dataset), dtype=bool)
+    fitted = fit_normalization(dataset, everything, settings)
+    fitted = learn_embeddings(dataset, everything, fitted, settings)
     known: dict[str, object] = {"actions": sorted(space.names)}
     if not space.finite:
         known["action_features"] = list(space.features)
@@ -243,7 +247,7 @@ def _check_same_actions(space: ActionSpace, earlier: Run) -> None:
 
 
 def _warn_of_other_features(dataset: Dataset, earlier: Run) -> None:
-    known = {feature.name for feature in earlier.plan.normalization.inputs.state_features}
+    known = {feature.logged_name for feature in earlier.plan.normalization.inputs.state_features}
     if differing := sorted(known ^ dataset.manifest.table.state_features.keys()):
         _log.warning(
             "--init keeps the earlier run's features, and %d differ from these logs', such as %r. "

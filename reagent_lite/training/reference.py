@@ -28,6 +28,7 @@ from reagent_lite.data.reference import (
     sum_by,
 )
 from reagent_lite.data.schema import Feature, Schema
+from reagent_lite.data.times import decision_times
 
 _MAX_ROWS, _MIN_ROWS = 20_000, 1_000
 _MAX_RARE = 200_000
@@ -42,7 +43,7 @@ def sample_logs(dataset: Dataset, inputs: Schema) -> dict[str, bytes]:
     )
     table = dataset.read(dataset.sample(np.ones(len(dataset), dtype=bool), rows))
     episodes = to_episodes(table, inputs)
-    columns = feature_columns(table["state_features"], inputs.state_features)
+    columns = feature_columns(table["state_features"], inputs.state_features, decision_times(table))
     fitted = [(Bins.fit(name, column), column) for name, column in columns.items()]
     fitted.append((Bins.fit("reward", episodes.reward, "reward"), episodes.reward))
     lengths = np.diff(episodes.offsets)[episodes.terminal]

@@ -149,7 +149,7 @@ def _observations_and_actions(
         case Parametric():
             assert choices is not None
             offsets = torch.from_numpy(choices.offsets)
-            features = inputs.normalize_candidates(choices.candidates)
+            features = inputs.normalize_candidates(episodes)
             candidates = CandidateTable(features, offsets.diff(), offsets[:-1])
             return ObservationTable(state, None, candidates), torch.tensor(episodes.action_index)
         case space:

@@ -66,6 +66,11 @@ class BundleSource(Source):
                 f"The policy in {self.bundle.folder} sees earlier rewards, and these transitions "
                 f"do not say when their feedback arrived. {reward_times_advice(history.steps)}"
             )
+        if manifest.inputs.has_ages and not dataset.has_decision_times():
+            raise InputError(
+                f"The policy in {self.bundle.folder} takes the ages of times, and these logs do "
+                "not say when each decision was made. Set columns.timestamp."
+            )
         if missing := self._missing_features(dataset.manifest.table):
             text = (
                 f"The logs lack {len(missing)} of the features of the model {self.name}, such as "
@@ -91,7 +96,8 @@ class BundleSource(Source):
 
     def _missing_features(self, logs: TableSchema) -> list[str]:
         """The bundle's inputs that the logs lack. Logs of some other problem are refused."""
-        inputs, policy = self.bundle.manifest.inputs, f"The policy in {self.bundle.folder}"
+        inputs = self.bundle.manifest.inputs.as_logged()
+        policy = f"The policy in {self.bundle.folder}"
         space = inputs.action_space
         advice = "Give the logs of the problem that it was trained on, with the same settings."
         if space.kind != logs.action_kind:

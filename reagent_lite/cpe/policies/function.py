@@ -19,6 +19,7 @@ from reagent_lite.cpe.policies.source import (
 )
 from reagent_lite.cpe.report import Reason
 from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.derived import read_ids
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.values import Vocabulary
 from reagent_lite.errors import InputError
@@ -41,6 +42,7 @@ class FunctionSource(Source):
         own_name = getattr(function, "__name__", type(function).__name__)
         self.name = name or f"{own_name.strip('<>')}()"
         self._feature_order: Sequence[str] = ()
+        self._id_lists: Sequence[str] = ()
 
     def check(self, dataset: Dataset) -> list[Reason]:
         kind = dataset.manifest.table.action_kind
@@ -55,6 +57,7 @@ class FunctionSource(Source):
                 f"A function chooses among named actions, and these logs have {kind} actions, "
                 f"so {self.name!r} cannot be evaluated on them. {advice}."
             )
+        self._id_lists = dataset.manifest.table.id_lists
         listed = dataset.manifest.settings.get("columns.state_features")
         self._feature_order = listed if isinstance(listed, list) else ()
         text = (
@@ -103,6 +106,8 @@ class FunctionSource(Source):
             # Transitions store every number as a float, but a rule may index or match by one.
             if ((values == values.round()) & (values.abs() < 2**53)).all():
                 frame[name] = values.astype("int64")
+        for name in self._id_lists:
+            frame[name] = frame[name].astype(object).map(read_ids)
         listed = [name for name in self._feature_order if name in frame.columns]
         return frame[list(dict.fromkeys([*listed, *frame.columns]))]
 

@@ -81,9 +81,9 @@ def _kind_of(arrow: pa.DataType, strings: Strings) -> Kind:
 class Reading:
     """How the cells of one column become values."""
 
-    type: Literal["number", "integer", "boolean", "time", "seconds", "name", "text"]
+    type: Literal["number", "integer", "boolean", "time", "seconds", "name", "text", "ids"]
     """A name is an id, an action or a category, while text is the cell as it was written.
-    Seconds are a number that may be written as a date."""
+    Seconds are a number that may be written as a date. Ids are a list of names, as JSON."""
     mark: DecimalMark = "plain"
     date_order: DateOrder = "day_first"
     counts: NumberOfTime = "nothing"
@@ -102,6 +102,7 @@ ARROW_TYPES = {
     "boolean": pa.bool_(),
     "name": pa.string(),
     "text": pa.string(),
+    "ids": pa.string(),
 }
 
 
@@ -241,11 +242,24 @@ def _conversion(kind: Kind, reading: Reading) -> str:
         return f"SELECT {value} AS value, NULL AS unread FROM {source}"
     if reading.type == "name":
         return f"SELECT {_name(kind, reading)} AS value, NULL AS unread FROM {source}"
+    missing = _listed(["", *reading.missing])
+    if reading.type == "ids":
+        return f"""
+            WITH parsed AS (SELECT t, json_list(as_json(t)) AS items FROM {source}),
+                 checked AS (
+                    SELECT t, CASE WHEN len(list_filter(items, lambda i: i[1] IN ('[', '{{'))) = 0
+                                   THEN list_filter(items, lambda i: i <> 'null') END AS ids
+                    FROM parsed)
+            SELECT to_json(list_transform(ids, lambda i: unquote(without_point_zero(i))))::VARCHAR
+                       AS value,
+                   CASE WHEN ids IS NULL AND NOT is_missing(t) AND t NOT IN ({missing}) THEN t END
+                       AS unread
+            FROM checked
+        """
     number = f"to_number(t, '{reading.mark}')"
     if kind != "csv" and reading.mark in ("comma", "unclear"):
         # Only text has a decimal comma. A JSON number never does.
         number = f"CASE WHEN quoted THEN {number} ELSE to_number(t, 'point') END"
-    missing = _listed(["", *reading.missing])
     date = f"date_micros(t, '{reading.date_order}')"
     counted = {
         "epoch": "epoch_micros(n)",

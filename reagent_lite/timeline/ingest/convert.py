@@ -20,7 +20,11 @@ from reagent_lite.timeline.ingest.staging import MALFORMED, Key
 from reagent_lite.timeline.manifest import FeatureType
 from reagent_lite.timeline.problems import SEPARATOR, UNLISTED, Check
 
-_CHECK_OF_TYPE: dict[str, Check] = {"boolean": "not_a_boolean", "time": "bad_time"}
+_CHECK_OF_TYPE: dict[str, Check] = {
+    "boolean": "not_a_boolean",
+    "time": "bad_time",
+    "ids": "bad_ids",
+}
 _CHECK_OF_ROLE: dict[str, Check] = {
     "action_probability": "bad_probability",
     "action_index": "bad_action_index",

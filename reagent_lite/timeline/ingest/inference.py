@@ -55,8 +55,11 @@ class Inference:
         self._time_order = self._order_of_times()
 
     def feature_type(self, name: str, seen: list[Seen], kinds: set[str]) -> FeatureType:
-        if stated := self.logs.feature_types.get(name):
-            return stated
+        stated = self.logs.feature_types.get(name)
+        if stated == "time":
+            return "number"
+        if stated:
+            return "text" if stated == "ids" else stated
         if kinds & {"integer", "float", "decimal", "time"}:
             return "number"
         if "boolean" in kinds:

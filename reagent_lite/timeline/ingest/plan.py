@@ -1,6 +1,7 @@
 """The plan of a job: what the typed table holds, and how each staged column gets there."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,6 +36,7 @@ from reagent_lite.timeline.ingest.survey import (
     MASK_VOTES,
     MISSING,
     NUMBERS,
+    SERVED_TIMES,
     Family,
     Seen,
     Survey,
@@ -55,6 +57,10 @@ class Plan:
     action_features: dict[str, FeatureType]
     action_parts: list[str]
     """The features that together name a discrete action, such as a channel and an hour."""
+    times: set[str]
+    """The features of states and candidates that are numbers, and stand for times."""
+    id_lists: set[str]
+    """Those that are text, and hold the JSON of a list of ids."""
     metrics: list[str]
     timed: bool
     """Whether `sequence_number` is a time."""
@@ -89,7 +95,15 @@ class Plan:
         self._feedback_roles = {role for role, is_feedback in staged if is_feedback}
 
         self._infer = Inference(survey, self.sources, settings.logs, self.warnings)
-        as_text = {name for name, kind in settings.logs.feature_types.items() if kind == "text"}
+        stated = settings.logs.feature_types
+        as_text = {name for name, kind in stated.items() if kind in ("text", "ids")}
+        self.times, self.id_lists = set(), set()
+        self._served_times = {
+            name
+            for seen in survey.of(SERVED_TIMES)
+            if self.sources[seen.source].first.file.service
+            for name in json.loads(seen.look)
+        }
         states = Family(survey, STATE_ROLES, as_text)
         actions = Family(survey, (*ACTION_ROLES, *CANDIDATE_ROLES), as_text)
         metrics = Family(survey, ("metrics",), as_text)
@@ -206,7 +220,19 @@ class Plan:
         types, stated = {}, tuple(self.settings.logs.missing or ())
         for name in names:
             seen = family.seen(family.paths[name])
+            chosen = self.settings.logs.feature_types.get(name)
+            if not fixed and (chosen == "ids" or (not chosen and name in family.id_lists)):
+                types[name] = "text"
+                self.id_lists.add(name)
+                for key in family.keys(family.paths[name]):
+                    reading = Reading("ids", missing=stated)
+                    self.readings |= {(source, key): reading for source, _ in self._sources_of(key)}
+                continue
             types[name] = kind = fixed or self._infer.feature_type(name, seen, family.kinds(name))
+            if not fixed and kind == "number" and chosen != "number":
+                is_time = count(seen, *DATES) or family.has_typed_dates(name)
+                if chosen == "time" or is_time or name in self._served_times:
+                    self.times.add(name)
             missing = self._infer.missing_words(name, seen) if kind == "text" else ()
             order = None
             if kind == "number" and not fixed and count(seen, *DATES):
@@ -366,8 +392,8 @@ class Plan:
         """Warnings of columns that are only carried along, though they look as if they count."""
         if sparse := [name for name in self.extras if _SPARSE.fullmatch(name)]:
             yield (
-                f"Lists of ids are not supported as features, so the policy does not see "
-                f"{', '.join(sparse)}. Log counts, categories or an embedding instead."
+                f"The policy does not see {', '.join(sparse)}. To use lists of ids, add their "
+                "columns to columns.state_features, and set logs.feature_types.NAME=ids for each."
             )
         if self.settings.episodes.from_flags and self.has("mdp_id"):
             yield (

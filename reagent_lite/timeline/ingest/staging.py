@@ -31,6 +31,7 @@ from reagent_lite.timeline.ingest.columns import (
 from reagent_lite.timeline.problems import SLATES
 
 MAX_CELLS = 8_000_000
+_LIST_OF_TEXT = r"""^\[\s*(null,\s*|None,\s*)*["']"""
 
 
 class Key(NamedTuple):
@@ -43,12 +44,13 @@ class Key(NamedTuple):
         lists    for such a role, each row's list, with nulls for items
         length   where the cell is a vector, its length; where it is a map, 0
         broken   the start of the text that should have been a map or a list, and is not
+        ids      true where the cell is a list that can only be of ids, and otherwise null
         extra    a column that is only carried along, with its name as the path
     """
 
     role: str
     path: tuple[str, ...] = ()
-    form: Literal["value", "lists", "length", "broken", "extra"] = "value"
+    form: Literal["value", "lists", "length", "broken", "ids", "extra"] = "value"
 
     @property
     def name(self) -> str:
@@ -175,6 +177,8 @@ class Stager:
         """Stage features, given with their columns' names. Any may be a map or a vector."""
         with_json = []
         for key, column, cells in features:
+            if self._stage_ids(key, cells):
+                continue
             if cells.kind == "nested":
                 self._open_typed(key, column, cells)
                 continue
@@ -191,6 +195,33 @@ class Stager:
                     each.slice(number * rows, rows) for each in (parsed.maps, parsed.lists)
                 ]
                 self._open(*with_json[index][:2], containers, "json")
+
+    def _stage_ids(self, key: Key, cells: Cells) -> bool:
+        """Mark the cells that are lists of ids. Gives whether the column needs nothing more."""
+        if key.role not in (*STATE_ROLES, *CANDIDATE_ROLES, *ACTION_ROLES):
+            return False
+        arrow, marks = cells.array.type, key._replace(form="ids")
+        is_stated = self._settings.logs.feature_types.get(key.name) == "ids"
+        if arrays.is_list(arrow):
+            if not is_stated and Cells.of(pa.nulls(0, arrow.value_type), "string").kind != "string":
+                return False
+            lists = query(
+                "SELECT to_json(x)::VARCHAR AS x FROM cells", x=arrays.standard(cells.array)
+            )
+            self.columns[key] = Cells(lists["x"], "json")
+            self.columns[marks] = Cells(pc.if_else(cells.array.is_valid(), True, None), "boolean")
+            return True
+        if is_stated and cells.kind != "nested":
+            self.columns[key] = cells
+            return True
+        # A string that JSON or Parquet types as such is a category, whatever it spells.
+        if cells.kind in ("csv", "json") and _starts_with(cells, "["):
+            is_ids = pc.match_substring_regex(
+                cells.array, r"^\[" if self._served else _LIST_OF_TEXT
+            )
+            if is_ids.true_count:
+                self.columns[marks] = Cells(pc.if_else(is_ids, True, None), "boolean")
+        return False
 
     def _action(self, role: str, column: str, cells: Cells) -> None:
         """Names, maps of features, or vectors."""

@@ -71,6 +71,10 @@ class Seen:
         )
 
 
+SERVED_TIMES = Key("", ("time_features",), "extra")
+"""Where the service lists the numbers that are times. Each distinct list is a look."""
+
+
 def count(seen: Iterable[Seen], *looks: str) -> int:
     return sum(each.count for each in seen if each.look in looks)
 
@@ -109,8 +113,18 @@ class Family:
     containers: dict[Path, int] = field(init=False)
     """The maps and vectors that hold them, with the usual length of each vector, or 0."""
 
+    id_lists: set[str] = field(init=False)
+    """The features most of whose values are lists, of which some hold text."""
+
     def __post_init__(self) -> None:
         keys = [key for key in self.survey.types if key.role in self.roles]
+        self.id_lists = set()
+        for path in {key.path for key in keys if key.form == "ids"}:
+            forms = (Key(role, path, form) for role in self.roles for form in ("ids", "length"))
+            lists = sum(each.count for each in self.survey.of(*forms))
+            if 2 * lists > sum(e.count for e in self.seen([path]) if e.look not in MISSING):
+                self.id_lists.add(".".join(path))
+        whole = self.kept_as_text | self.id_lists
         self.containers = {}
         for path in {key.path for key in keys if key.form == "length"}:
             sizes: Counter[int] = Counter()
@@ -118,7 +132,7 @@ class Family:
                 sizes[int(seen.look)] += seen.count
             cells = sum(each.count for each in self.seen([path]) if each.look not in MISSING)
             # One [1, 2] among numbers is a mistake, and so is one number among vectors.
-            if not path or (2 * sizes.total() >= cells and ".".join(path) not in self.kept_as_text):
+            if not path or (2 * sizes.total() >= cells and ".".join(path) not in whole):
                 vectors = [size for size, _ in sizes.most_common() if size]
                 self.containers[path] = vectors[0] if vectors else 0
         self.paths = defaultdict(list)
@@ -144,13 +158,19 @@ class Family:
         keys = self.keys(self.paths[name])
         return {kind for key in keys for kind, _ in self.survey.types[key].values()}
 
+    def has_typed_dates(self, name: str) -> bool:
+        """Whether a source types the feature as a date or a time, and not as a time of day."""
+        keys = self.keys(self.paths[name])
+        types = [arrow for key in keys for _, arrow in self.survey.types[key].values()]
+        return any(pa.types.is_timestamp(arrow) or pa.types.is_date(arrow) for arrow in types)
+
 
 def look_at(source: int, columns: Mapping[Key, Cells], missing: Sequence[str]) -> Iterator[Seen]:
     """Survey one batch of staged columns. `missing` are the user's words for a missing value."""
     keys, cells = list(columns), list(columns.values())
     queries = [_query_for(key, each) for key, each in columns.items()]
     for key, each, sql in zip(keys, cells, queries, strict=True):
-        if key.form == "length":
+        if key.form == "length" or (key == SERVED_TIMES and each.is_text):
             for found in pc.value_counts(each.array.drop_null()).to_pylist():
                 yield Seen(source, key, "integer", str(found["values"]), found["counts"])
         elif sql is None and (given := len(each.array) - each.array.null_count):

@@ -73,7 +73,7 @@ class Converter:
 
     def decisions(self) -> dict[str, str]:
         plan = self._plan
-        if plan.masks:
+        if plan.masks or plan.id_lists:
             raise NotPlain
         values = self._scalars() | self._metrics() | self._extras()
         structs = {"state_features": plan.state, "next_state_features": plan.state}
