@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reagent_lite.bundle.exploration import Exploration
+from reagent_lite.data.items import BUNDLE_FILE
 from reagent_lite.data.schema import Schema
 from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike, contents
@@ -19,6 +20,7 @@ MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "policy.onnx"
 SEEN_FILE = "seen_episodes.npy"
 REFERENCE_FILE = "reference.npz"
+ITEMS_FILE = BUNDLE_FILE
 RARE_FILE = "rare_categories.npy"
 
 
@@ -116,7 +118,14 @@ def is_bundle(folder: Path) -> bool:
         read_manifest(folder)
     except InputError:
         return False
-    return contents(folder) <= {MANIFEST_FILE, GRAPH_FILE, SEEN_FILE, REFERENCE_FILE, RARE_FILE}
+    return contents(folder) <= {
+        MANIFEST_FILE,
+        GRAPH_FILE,
+        SEEN_FILE,
+        REFERENCE_FILE,
+        RARE_FILE,
+        ITEMS_FILE,
+    }
 
 
 def write_bundle(

@@ -13,6 +13,7 @@ A time or a list of ids takes several columns, which `data.derived` describes.
 In a bundle with a history, `state` also holds the earlier steps, as `data.history` lays them out.
 """
 
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from reagent_lite.arrays import Floats
 from reagent_lite.bundle.exploration import SquashedNormal, bcq_filter, probabilities
 from reagent_lite.bundle.manifest import (
     GRAPH_FILE,
+    ITEMS_FILE,
     find_bundle,
     model_version,
     read_checked,
@@ -29,6 +31,7 @@ from reagent_lite.bundle.manifest import (
 )
 from reagent_lite.data.actions import Continuous
 from reagent_lite.data.choices import Choices
+from reagent_lite.data.items import ItemTable
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike
 
@@ -55,6 +58,11 @@ class Bundle:
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise InputError(f"Cannot load {self.folder / GRAPH_FILE}: {error}") from error
         self._output_names = [output.name for output in self._session.get_outputs()]
+
+    @cached_property
+    def items(self) -> ItemTable | None:
+        """The item table, if the candidates are given by their ids."""
+        return ItemTable.from_bytes(self.read(ITEMS_FILE)) if self.action_space.item_key else None
 
     def read(self, name: str) -> bytes:
         """One of the bundle's files, checked against the manifest."""

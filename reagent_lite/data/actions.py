@@ -28,6 +28,8 @@ class ActionSpace:
     """The names of discrete actions."""
     features: Sequence["Feature"] = ()
     """The features of a parametric or continuous action."""
+    item_key: str | None = None
+    """If parametric candidates are given by their ids in an item table: its column of ids."""
 
     kind: ClassVar[ActionKind]
     finite: ClassVar[bool] = True

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 
 from reagent_lite.arrays import Bools, Hashes, Ints, offsets_of
 from reagent_lite.data.convert import episode_offsets, unit_hashes
+from reagent_lite.data.items import TRANSITIONS_FILE, ItemTable
+from reagent_lite.data.join import ID_COLUMNS, JOINED_COLUMNS, ItemJoin
 from reagent_lite.data.times import SERVED_TIME, TIME_COLUMNS, decision_times
 from reagent_lite.data.windows import ARRIVALS, HISTORY_COLUMNS, served_steps
 from reagent_lite.errors import InputError
@@ -68,6 +70,18 @@ class Dataset:
                 lengths.append(np.diff(offsets).astype(np.int32))
                 candidate_values += _candidate_values(parquet.metadata)
         table, counts = self.manifest.table, self.manifest.counts
+        self.items: ItemTable | None = None
+        """If there is one, the actions are read with its features in place of their ids."""
+        self._join = None
+        if table.item_key:
+            self.items = ItemTable.read(transitions.path / TRANSITIONS_FILE)
+            self._join = ItemJoin(self.items)
+            if "possible_actions" not in self.columns:
+                candidate_values = len(self.items.ids) * counts.transitions
+            candidate_values *= len(table.action_features)
+        self._stored_columns = self.columns
+        if self.items:
+            self.columns = list(dict.fromkeys([*self.columns, "possible_actions", "action_index"]))
         if not table.weighted and "sample_weight" in self.columns:
             self.columns.remove("sample_weight")  # a column of the user's, only carried along
         self.length: Ints = np.concatenate(lengths)
@@ -138,11 +152,16 @@ class Dataset:
         self, chosen: Bools, columns: Sequence[str] = ARRAY_COLUMNS, blocks: Ints | None = None
     ) -> Iterator[pa.Table]:
         """The chosen episodes, some whole ones at a time: of all blocks, or of those numbered."""
-        names = self._present(columns)
+        names = wanted = self._present(columns)
+        join = None if set(wanted).isdisjoint(JOINED_COLUMNS) else self._join
+        if join:
+            needed = dict.fromkeys([*wanted, *ID_COLUMNS, "terminal", "truncated"])
+            names = [name for name in needed if name in self._stored_columns]
         for number in self.blocks_with(chosen) if blocks is None else blocks:
             block = self._blocks[number]
             with _opened(block.file) as parquet:
-                yield from self._read_block(parquet, block, chosen[block.episodes], names)
+                for table in self._read_block(parquet, block, chosen[block.episodes], names):
+                    yield join.join(table, wanted) if join else table
 
     def chunks(self, chosen: Bools, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
         """The chosen episodes in order, as tables of whole ones with about so many rows each."""

@@ -124,6 +124,10 @@ class Schema(BaseModel):
     """The features of a parametric or continuous action."""
     history: History | None = Field(None, exclude_if=_is_none)
     """Stored only for a model that sees earlier steps."""
+    item_key: str | None = Field(None, exclude_if=_is_none)
+    """For a model with an item table: its column of ids."""
+    items_checksum: str | None = Field(None, exclude_if=_is_none)
+    """Of that table, so that another table makes another model version."""
 
     @property
     def history_steps(self) -> int:
@@ -133,7 +137,7 @@ class Schema(BaseModel):
     def format_version(self) -> int:
         """The oldest version of normalizations, runs and bundles that can hold these inputs."""
         is_derived = any(each.source for each in (*self.state_features, *self.action_features))
-        return 2 if self.history or is_derived else 1
+        return 2 if self.history or is_derived or self.item_key else 1
 
     @property
     def has_ages(self) -> bool:
@@ -153,7 +157,7 @@ class Schema(BaseModel):
 
     @property
     def action_space(self) -> ActionSpace:
-        return ACTION_SPACES[self.action_kind](self.actions, self.action_features)
+        return ACTION_SPACES[self.action_kind](self.actions, self.action_features, self.item_key)
 
     def with_text_format(
         self, timeline_settings: Mapping[str, Any], decimal_comma: Collection[str] = ()

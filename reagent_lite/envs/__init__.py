@@ -3,4 +3,5 @@
 import gymnasium
 
 gymnasium.register("reagent_lite/Notification-v0", "reagent_lite.envs.notification:Notification")
+gymnasium.register("reagent_lite/Catalog-v0", "reagent_lite.envs.catalog:Catalog")
 gymnasium.register("reagent_lite/JoinOrder-v0", "reagent_lite.envs.join_order:JoinOrder")

@@ -13,7 +13,10 @@ from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabi
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.actions import Continuous, Discrete, Parametric
 from reagent_lite.data.choices import Choices
+from reagent_lite.data.encode import encode_features
 from reagent_lite.data.history import PastStep, encode_windows
+from reagent_lite.data.items import ItemTable
+from reagent_lite.data.join import item_structs
 from reagent_lite.data.schema import Feature, Schema
 from reagent_lite.envs.adapter import Adapter, Observation, encode
 from reagent_lite.errors import InputError
@@ -82,12 +85,17 @@ class ModelActor:
     """Samples from a model's policy. `action_probabilities` may be replaced as the model learns."""
 
     def __init__(
-        self, inputs: Schema, action_probabilities: ActionProbabilities, adapter: Adapter, seed: int
+        self,
+        inputs: Schema,
+        action_probabilities: ActionProbabilities,
+        adapter: Adapter,
+        seed: int,
+        items: ItemTable | None = None,
     ) -> None:
         self.action_probabilities = action_probabilities
         self.inputs = fitted_inputs(inputs, adapter)
         self.history_steps = inputs.history_steps
-        self._adapter = adapter
+        self._adapter, self._items = adapter, items
         self._rng = np.random.default_rng(seed)
         features = self.inputs.action_features
         self._sample = self._sample_candidates
@@ -96,6 +104,9 @@ class ModelActor:
                 self._sample = self._sample_continuous
             case Parametric(), Parametric():
                 self._encode_candidates = self._encode_features
+            case Parametric(), Discrete() if items:
+                self._encode_candidates, self._index_of = self._encode_names, items.row_of
+                self._encodings = encode_features(item_structs(items), features)
             case Parametric(), Discrete():
                 self._encode_candidates = self._encode_names
                 self._index_of = {feature.name: i for i, feature in enumerate(features)}
@@ -116,6 +127,11 @@ class ModelActor:
         """Its earlier steps, with their actions in the form that the model takes."""
         if self.inputs.actions or not self._adapter.action_space.names:
             return observation.history
+        if items := self._items:
+            return [
+                step._replace(action=items.features(items.row_of[step.action]))
+                for step in observation.history
+            ]
         steps = []
         for step in observation.history:  # a parametric model takes named actions as one-hot
             one_hot = self._encodings[self._index_of[step.action]]
@@ -186,7 +202,7 @@ def bundle_actor(bundle: Bundle, adapter: Adapter, seed: int, *, greedy: bool) -
         return probabilities(scores, choices.offsets, Exploration(epsilon=0))
 
     policy = finite_policy if bundle.action_space.finite else continuous_policy
-    return ModelActor(bundle.manifest.inputs, policy, adapter, seed)
+    return ModelActor(bundle.manifest.inputs, policy, adapter, seed, bundle.items)
 
 
 def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:
@@ -205,6 +221,8 @@ def fitted_inputs(inputs: Schema, adapter: Adapter) -> Schema:
             if not set(model.names) <= set(env.names):
                 its, ours = _abridged(env.names), _abridged(model.names)
                 raise _mismatch(adapter, f"its actions are {its}, and the bundle's are {ours}")
+        case Parametric(), Discrete() if model.item_key:
+            pass  # it takes the actions that are in its item table
         case Parametric(), Discrete() if len(action) == len(env.names):
             action = _match(action, env.names, adapter, "action features")
         case Parametric(), Parametric():

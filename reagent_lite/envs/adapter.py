@@ -87,6 +87,8 @@ class Adapter:
         self.action_space = self._describe_actions(env)
         """Discrete names are in the environment's order. Continuous features have its bounds."""
         self._gym_actions: Any = env.action_space
+        self._lists_names = isinstance(env.action_space, Named)
+        self._number_of = {name: number for number, name in enumerate(self.action_space.names)}
 
     def observe(self, observation: Any, info: Mapping[str, Any]) -> Observation:
         """Translate the observation and `info` that `env.reset` or `env.step` returned."""
@@ -99,6 +101,8 @@ class Adapter:
         match self.action_space:
             case Discrete(names=names):
                 mask = info.get("action_mask")
+                if mask is None and self._lists_names:
+                    return list(info.get("possible_actions", names))
                 if mask is None:
                     return list(names)
                 return [name for name, allowed in zip(names, mask, strict=True) if allowed]
@@ -111,8 +115,8 @@ class Adapter:
         """What `env.step` takes for a logged action. `index` is its index among the candidates."""
         space = self._gym_actions
         match self.action_space:
-            case Discrete(names=names):
-                return int(space.start) + names.index(action)
+            case Discrete():
+                return int(space.start) + self._number_of[action]
             case Parametric():
                 assert index is not None
                 return int(space.start) + index

@@ -22,6 +22,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.normalization.choose import choose_for_list, choose_transform, context_of
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Normalization, Transform
+from reagent_lite.normalization.vocabulary import MAX_FLAGS
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 from reagent_lite.timeline import TableSchema
@@ -132,6 +133,11 @@ def _fit(
             _summarize(action, structs, decided, sample_size, rng)
 
     of_state = _choose_transforms(state, options.overrides, options)
+    if schema.item_key and options.max_embedded:
+        # Each candidate of each row would take hundreds of one-hot columns.
+        options = options.model_copy(
+            update={"max_categories": min(options.max_categories, MAX_FLAGS)}
+        )
     if space.finite:
         of_action = _choose_transforms(action, options.action_overrides, options)
     else:
@@ -142,6 +148,8 @@ def _fit(
             action_kind=schema.action_kind,
             actions=schema.actions,
             action_features=[feature for feature, _ in of_action],
+            item_key=schema.item_key,
+            items_checksum=schema.items_checksum,
         ),
         state=[transform for _, transform in of_state],
         action=[transform for _, transform in of_action],

@@ -221,7 +221,9 @@ def _assess_logs(
     candidates = list(sources.values())
     is_logged = isinstance(baseline, str) and baseline == "logged"
     baselines = [] if baseline is None or is_logged else [_source(baseline, "baseline")]
-    with open_transitions(data, settings) as transitions:
+    bundles = [each.bundle for each in candidates + baselines if isinstance(each, BundleSource)]
+    items = next((bundle.items for bundle in bundles if bundle.items), None)
+    with open_transitions(data, settings, items) as transitions:
         with stage("Reading and normalization"):
             dataset = Dataset(transitions)
             settings = _with_discount_of(candidates, settings)

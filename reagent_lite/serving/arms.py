@@ -40,7 +40,7 @@ class ModelArm:
         """`actions` are by default the model's own. `name` is empty outside a deployment."""
         self.model, self.name, self.version = model, name, model.version
         space = model.bundle.action_space
-        self._actions = actions or SharedActions(space)
+        self._actions = actions or SharedActions(space, items=model.bundle.items)
         self._own_names = frozenset(space.names)
         self._has_other_names = self._actions.discrete.all_names != list(space.names)
         self._takes_any_name = self._actions.discrete.any_name and bool(space.names)
@@ -147,6 +147,8 @@ class CallerArm:
             "parametric": RequestEncoder([], ParametricActions([])),
             "continuous": RequestEncoder([], ContinuousActions()),
         }
+        if actions.item_actions:
+            self._encoders["parametric"] = RequestEncoder([], actions.item_actions, by_id=True)
 
     def encode(self, request: ActRequest) -> EncodedRequest:
         """The request must have a default action. Raises `RequestError`."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from reagent_lite.bundle.exploration import SquashedNormal
 from reagent_lite.data.actions import ActionSpace, Continuous, Discrete, Parametric
+from reagent_lite.data.items import ItemTable
 from reagent_lite.data.schema import Feature
 from reagent_lite.data.values import is_list
 from reagent_lite.serving.deployment import CALLER
@@ -20,6 +21,7 @@ from reagent_lite.serving.encoding import (
     FeatureMapEncoder,
     Features,
 )
+from reagent_lite.serving.items import ItemActions
 from reagent_lite.serving.models import Decision, densities, draw_index, new_ids
 from reagent_lite.serving.schemas import MAX_NAME, ActRequest, RequestError, describe
 
@@ -30,12 +32,18 @@ _EDGE = 0.99  # nearer the end of its range, tanh would leave a default action a
 class SharedActions:
     """The actions of a service, on which all its arms agree. Methods raise `RequestError`."""
 
-    def __init__(self, space: ActionSpace | None, *, any_name: bool = False) -> None:
+    def __init__(
+        self, space: ActionSpace | None, *, any_name: bool = False, items: ItemTable | None = None
+    ) -> None:
         """
         Args:
             space: None if only requests can tell, as when no arm has a bundle.
             any_name: Whether a request may hold discrete actions that the space does not name.
+            items: A bundle's item table, if the space has one.
         """
+        self.item_actions = None
+        if space is not None and items is not None:
+            self.item_actions = ItemActions(items, space.features, any_id=True)
         self.space = space
         self.discrete = DiscreteActions(list(space.names) if space else [], any_name=any_name)
         self._any_features = FeatureMapEncoder("default_action", [])
@@ -74,7 +82,13 @@ class SharedActions:
                     raise RequestError("default_action", problem)
                 return _with_probabilities(request, name, None, 0)
 
-    def _find_candidate(self, request: ActRequest, candidates: list[Features]) -> int:
+    def _find_candidate(self, request: ActRequest, candidates: list[Any]) -> int:
+        if self.item_actions:
+            try:
+                return candidates.index(self.item_actions.id_of(request.default_action))
+            except (RequestError, ValueError):
+                problem = "must be one of the request's possible_actions."
+                raise RequestError("default_action", problem) from None
         sent = request.possible_actions or []
         if _has_parts(request.default_action):
             try:
@@ -171,8 +185,8 @@ class CallerPolicy:
             index, probabilities = self._explore(default, len(encoded.logged_candidates))
         # A discrete action is answered by name, and a parametric one as it was sent.
         actions: Any = encoded.logged_candidates
-        if not isinstance(default.action, str):
-            actions = encoded.request.possible_actions
+        if not isinstance(default.action, str) or encoded.new_items is not None:
+            actions = encoded.request.possible_actions or actions
         decision |= {"action": actions[index], "action_index": index}
         if probabilities is not None:
             decision |= {"action_probability": probabilities[index], "probabilities": probabilities}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import compress
 from types import NoneType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -98,15 +98,31 @@ class EncodedRequest:
     fallback: Fallback | None = None
     all_actions: list[str] | None = None
     """The possible discrete actions, if they may include some that only another arm knows."""
+    new_items: list[Features] | None = None
+    """With an item table: the `id` and the `features` of each candidate that was described."""
     history: EncodedHistory | None = None
     """What the log keeps of the earlier steps. The model's own are at the end of `state`."""
 
     def extra_features(self) -> int:
         """How many more features it holds than the model takes."""
         count = len(self.logged_state) - len(self.state)
-        if self.candidates and type(self.candidates[0]) is list:
+        if self.new_items is not None:
+            width = len(self.candidates[0])
+            count += sum(len(item["features"]) - width for item in self.new_items)
+        elif self.candidates and type(self.candidates[0]) is list:
             count += sum(map(len, self.logged_candidates)) - sum(map(len, self.candidates))
         return max(count, 0) + (self.history.unknown_features if self.history else 0)
+
+
+class ActionEncoder(Protocol):
+    """One class for each action space."""
+
+    has_ages: bool
+
+    def encode(
+        self, possible_actions: list[Any] | None, anomalies: list[Anomaly], decided: float, /
+    ) -> tuple[list[Any], list[Any]]:
+        """The candidates as the model takes them at the time `decided`, and as they are logged."""
 
 
 class RequestEncoder:
@@ -115,11 +131,13 @@ class RequestEncoder:
     def __init__(
         self,
         state_features: Sequence[Feature],
-        actions: "DiscreteActions | ParametricActions | ContinuousActions",
+        actions: ActionEncoder,
         rare: Set[int] = frozenset(),
+        *,
+        by_id: bool = False,
     ) -> None:
         self.states = FeatureMapEncoder("state_features", state_features, rare=rare)
-        self.actions = actions
+        self.actions, self._by_id = actions, by_id
         self._has_ages = self.states.has_ages or actions.has_ages
 
     @classmethod
@@ -149,13 +167,15 @@ class RequestEncoder:
         candidates, logged_candidates = self.actions.encode(
             request.possible_actions, anomalies, decided
         )
-        return EncodedRequest(
+        encoded = EncodedRequest(
             request, state, candidates, logged_state, logged_candidates, anomalies
         )
-
-
-# One class for each action space. `encode` takes a request's `possible_actions`, and gives the
-# candidates as the model takes them and as the log keeps them. `decided` is the decision's time.
+        if self._by_id:
+            encoded.new_items = [each for each in logged_candidates if type(each) is dict]
+            if encoded.new_items:
+                ids = (each["id"] if type(each) is dict else each for each in logged_candidates)
+                encoded.logged_candidates = list(ids)
+        return encoded
 
 
 class DiscreteActions:
@@ -180,7 +200,7 @@ class DiscreteActions:
         """A request's `possible_actions`, in the vocabulary's spelling."""
         if actions is None:
             return self.all_names
-        _check_count(actions)
+        check_count(actions)
         chosen: dict[str, None] = {}
         for position, action in enumerate(actions):
             name = action
@@ -223,7 +243,7 @@ class ParametricActions:
     ) -> tuple[list[Any], list[Any]]:
         if candidates is None:
             raise RequestError("possible_actions", "is required: a list of feature maps.")
-        _check_count(candidates)
+        check_count(candidates)
         rows, logged = [], []
         extra = 0
         for index, candidate in enumerate(candidates):
@@ -498,7 +518,7 @@ def _within_limits(value: Scalar, *, exact: bool = False) -> Scalar:
     return value if exact or abs(value) <= MAX_EXACT_INTEGER else float(value)
 
 
-def _check_count(actions: list[Any]) -> None:
+def check_count(actions: list[Any]) -> None:
     if not 0 < len(actions) <= MAX_CANDIDATES:
         problem = f"must hold from 1 to {MAX_CANDIDATES:,} actions, not {len(actions):,}."
         raise RequestError("possible_actions", problem)

@@ -15,6 +15,7 @@ from reagent_lite.serving.encoding import (
     Features,
     too_many_features,
 )
+from reagent_lite.serving.items import ItemActions
 from reagent_lite.serving.schemas import (
     MAX_EXTRA_FEATURES,
     MAX_HISTORY,
@@ -29,7 +30,8 @@ _FIELDS = ("state_features", "action", "reward", "timestamp")
 class HistoryEncoder:
     """Checks and encodes histories for one model. Its methods raise `RequestError`."""
 
-    def __init__(self, inputs: Schema) -> None:
+    def __init__(self, inputs: Schema, item_actions: ItemActions | None = None) -> None:
+        self._item_actions = item_actions
         self.steps, self._has_ages = inputs.history_steps, inputs.has_ages
         self._space, self._padding = inputs.action_space, padding(inputs)
         self._states = FeatureMapEncoder("history", inputs.state_features, may_be_empty=True)
@@ -99,6 +101,12 @@ class HistoryEncoder:
             if name is None:
                 raise RequestError("action", f"must be an action's name, not {describe(raw)}.")
             return [code], str(name)
+        if self._item_actions and not isinstance(raw, Mapping):
+            items = self._item_actions.items
+            try:
+                raw = items.features(items.row_of[self._item_actions.id_of(raw)])
+            except RequestError as error:
+                raise error.within("action") from None
         parts = self._space.features
         is_bare = not (isinstance(raw, Mapping) or is_list(raw))
         if is_bare and not self._space.finite and len(parts) == 1:

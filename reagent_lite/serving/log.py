@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from reagent_lite.data.actions import ActionSpace
+from reagent_lite.data.items import ItemTable
 from reagent_lite.data.schema import Schema
 from reagent_lite.data.values import to_microseconds
 from reagent_lite.errors import InputError
@@ -64,6 +65,7 @@ class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
     history_steps: int | None = None
     ages_as_of: float | None = None
     time_features: list[str] | None = None
+    new_items: list[Features] | None = None
 
 
 class FeedbackRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -102,6 +104,15 @@ class DecisionLog:
             self._types.admit_model(*schemas)
             times = {name for inputs in schemas for name in inputs.times}
             self._time_features = sorted(times.union(self._time_features or ())) or None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another --log-dir."
+            ) from error
+
+    def keep_items(self, items: ItemTable) -> None:
+        """Add a bundle's item table to the folder's, by which the timeline reads the logged ids."""
+        try:
+            self._types.keep_items(items)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another --log-dir."
@@ -173,7 +184,11 @@ class DecisionLog:
         if encoded.anomalies:
             if ("unknown", "state_features", "") in encoded.anomalies:
                 state = self._loggable("state_features", state, encoded)
-            if ("unknown", "possible_actions", "") in encoded.anomalies:
+            if (
+                "unknown",
+                "possible_actions",
+                "",
+            ) in encoded.anomalies and encoded.new_items is None:
                 candidates = [self._loggable("possible_actions", c, encoded) for c in candidates]
         is_own_episode = request.mdp_id is None
         row = _DecisionRow(
@@ -188,7 +203,7 @@ class DecisionLog:
             decision["action"],
             decision["action_probability"],
         )
-        row.time_features = self._time_features
+        row.time_features, row.new_items = self._time_features, encoded.new_items or None
         if request.timestamp is not None:
             row.ages_as_of = request.settle_time()
         if request.unit_id is not None:

@@ -12,6 +12,7 @@ from typing import Literal
 import msgspec
 
 from reagent_lite.data.actions import ActionKind, ActionSpace, Continuous
+from reagent_lite.data.items import LOG_FILE, ItemTable
 from reagent_lite.data.schema import Schema
 from reagent_lite.data.values import MISSING_WORDS, BadValueError, Scalar, parse_number, to_text
 from reagent_lite.errors import InputError, newer_format
@@ -19,6 +20,7 @@ from reagent_lite.serving.encoding import Features
 from reagent_lite.serving.schemas import MAX_NAME, MAX_NUMBER, RequestError, describe_actions
 
 FORMAT_VERSION = 1
+_ITEMS_VERSION = 2  # of the types file, in a folder whose actions are the ids of items
 TYPES_FILE = ".types"  # hidden, so that `LOG_DIR/*` names only logs
 
 # Every logged name is a column of the next timeline, so names that no model knows are limited. The
@@ -40,6 +42,7 @@ class _StoredTypes(msgspec.Struct):
     types: dict[Column, dict[str, Kind]] = {}
     extra_names: dict[Column, int] = {}
     """How many of the names came from requests rather than from a model."""
+    item_key: str | None = None
 
 
 class _Version(msgspec.Struct):
@@ -72,7 +75,9 @@ class FeatureTypes:
                         f"{self._folder} logs {logged}, and this bundle's are "
                         f"{describe_actions(inputs.action_space)}. {advice}"
                     )
-                stored.action_kind = inputs.action_kind
+                stored.action_kind, stored.item_key = inputs.action_kind, inputs.item_key
+                if inputs.item_key:  # an older release would log features beside the ids
+                    stored.format_version = _ITEMS_VERSION
                 columns: tuple[Column, Column] = ("state_features", "possible_actions")
                 groups = inputs.state_features, inputs.action_features
                 for column, features in zip(columns, groups, strict=True):
@@ -88,6 +93,13 @@ class FeatureTypes:
                         if kind == "text":
                             categorical.add((column, feature.name))
         self._categorical |= categorical
+
+    def keep_items(self, items: ItemTable) -> None:
+        """The folder's item table keeps the items that later bundles drop, for the older rows."""
+        file = self._folder / LOG_FILE
+        with self._updating():
+            kept = ItemTable.read(file).updated(items) if file.exists() else items
+            self._replace(file, kept.content)
 
     def admit_actions(self, space: ActionSpace) -> None:
         """For a service without a model, whose first request settles the kind of action."""
@@ -162,12 +174,16 @@ class FeatureTypes:
             yield stored
             after = msgspec.json.encode(stored)
             if after != before:
-                with (self._folder / f"{TYPES_FILE}.new").open("wb") as scratch:
-                    scratch.write(after)
-                    scratch.flush()
-                    os.fsync(scratch.fileno())
-                Path(scratch.name).replace(file)
+                self._replace(file, after)
             self._stored = stored
+
+    @staticmethod
+    def _replace(file: Path, content: bytes) -> None:
+        with file.with_name(f"{file.name}.new").open("wb") as scratch:
+            scratch.write(content)
+            scratch.flush()
+            os.fsync(scratch.fileno())
+        Path(scratch.name).replace(file)
 
 
 def _first_kind(value: Scalar) -> Kind | None:
@@ -206,6 +222,8 @@ def _other_actions(stored: _StoredTypes, space: ActionSpace) -> str | None:
     """The folder's actions in words, if one timeline could not read them together with these."""
     if stored.action_kind not in (None, space.kind):
         return f"{stored.action_kind} actions"
+    if stored.action_kind and bool(stored.item_key) != bool(space.item_key):
+        return "the ids of items" if stored.item_key else "the features of each candidate"
     parts = stored.types.get("possible_actions")
     if isinstance(space, Continuous) and parts and parts.keys() != {f.name for f in space.features}:
         return f"continuous actions ({', '.join(sorted(parts))})"
@@ -215,8 +233,8 @@ def _other_actions(stored: _StoredTypes, space: ActionSpace) -> str | None:
 def _read_types(content: bytes, file: Path) -> _StoredTypes:
     try:
         version = msgspec.json.decode(content, type=_Version).format_version
-        if version <= FORMAT_VERSION:
+        if version <= _ITEMS_VERSION:
             return msgspec.json.decode(content, type=_StoredTypes)
     except msgspec.DecodeError as error:
         raise InputError(f"Cannot read {file}: {error}. Use another --log-dir.") from None
-    raise newer_format(file, version, FORMAT_VERSION)
+    raise newer_format(file, version, _ITEMS_VERSION)

@@ -19,6 +19,7 @@ from reagent_lite.data.choices import Choices
 from reagent_lite.errors import ModelError
 from reagent_lite.serving.encoding import EncodedRequest, RequestEncoder
 from reagent_lite.serving.history import HistoryEncoder
+from reagent_lite.serving.items import ItemActions
 
 Decision = dict[str, Any]
 """With the fields of `schemas.Decision`."""
@@ -34,9 +35,15 @@ class Model:
         self.bundle = bundle
         self.manifest = bundle.manifest
         self.version = bundle.manifest.model_version
-        self.encoder = RequestEncoder.for_model(bundle.manifest.inputs, read_keys(bundle))
-        inputs = bundle.manifest.inputs
-        self.history = HistoryEncoder(inputs) if inputs.history else None
+        inputs, rare = bundle.manifest.inputs, read_keys(bundle)
+        self.item_actions = bundle.items and ItemActions(bundle.items, inputs.action_features, rare)
+        if self.item_actions:
+            self.encoder = RequestEncoder(
+                inputs.state_features, self.item_actions, rare, by_id=True
+            )
+        else:
+            self.encoder = RequestEncoder.for_model(inputs, rare)
+        self.history = HistoryEncoder(inputs, self.item_actions) if inputs.history else None
         self._rng = np.random.default_rng(seed)
         self._uniform = random.Random(int(self._rng.integers(2**63))).random
         space = bundle.action_space
@@ -81,7 +88,7 @@ class Model:
             # A discrete action is answered by name, and a parametric one as it was sent.
             actions: Any = encoded.logged_candidates
             if self._all_actions is None:
-                actions = encoded.request.possible_actions
+                actions = encoded.request.possible_actions or actions
             decisions.append(
                 {
                     "decision_id": ids[row],

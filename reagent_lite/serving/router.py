@@ -1,5 +1,6 @@
 """The arms and shadows in service at one moment, and the arm that each request goes to."""
 
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,7 @@ class Router:
 
     @classmethod
     def of_bundle(cls, model: Model) -> "Router":
-        actions = SharedActions(model.bundle.action_space)
+        actions = SharedActions(model.bundle.action_space, items=model.bundle.items)
         return cls([ModelArm(model, actions)], actions)
 
     @classmethod
@@ -75,7 +76,10 @@ class Router:
         """
         space = _shared_space(deployment, models)
         has_caller = any(arm.caller for arm in deployment.named_arms.values())
-        actions = SharedActions(space, any_name=has_caller and deployment.actions is None)
+        items = next((model.bundle.items for model in models.values()), None)
+        actions = SharedActions(
+            space, any_name=has_caller and deployment.actions is None, items=items
+        )
         arms: list[Arm] = []
         for number, (name, arm) in enumerate(deployment.named_arms.items()):
             if name in models:
@@ -168,6 +172,9 @@ class Router:
             action_features=[feature for schema in schemas for feature in schema.action_features],
         )
         request = example_request(inputs, seed, candidates)
+        if self.actions.item_actions:
+            ids = self.actions.item_actions.items.ids
+            request["possible_actions"] = random.Random(seed).sample(ids, min(candidates, len(ids)))
         if self.actions.space is None:
             request["possible_actions"] = list(space.names)
         if self._needs_default:

@@ -86,7 +86,7 @@ class ActRequest(Struct, forbid_unknown_fields=True, gc=False):
         list[Any] | None,
         Meta(
             description="The names that may be chosen (by default all), or the features of each "
-            "candidate of a parametric policy.",
+            "candidate of a parametric policy. With an item table: ids, and maps for new items.",
             extra_json_schema={"minItems": 1, "maxItems": MAX_CANDIDATES},
         ),
     ] = None
@@ -185,7 +185,7 @@ class Decision(Struct):
 
     decision_id: Annotated[str, Meta(description="Send it back with the feedback.")]
     action: Annotated[
-        str | dict[str, Any] | list[Any],
+        str | int | dict[str, Any] | list[Any],
         Meta(description="A name, the candidate as it was sent, or a map of continuous values."),
     ]
     action_probability: Annotated[
@@ -277,7 +277,7 @@ def describe_actions(space: ActionSpace) -> str:
     """For a message. Spaces with one description can share their requests and their log."""
     if isinstance(space, Continuous):
         return f"continuous ({', '.join(sorted(part.name for part in space.features))})"
-    return space.kind
+    return "ids of items" if space.item_key else space.kind
 
 
 def example_request(inputs: Schema, seed: int = 0, candidates: int = 2) -> dict[str, Any]:
@@ -288,6 +288,8 @@ def example_request(inputs: Schema, seed: int = 0, candidates: int = 2) -> dict[
         request["possible_actions"] = [
             _example_features(inputs.action_features, rng) for _ in range(candidates)
         ]
+        for number, item in enumerate(request["possible_actions"] if inputs.item_key else ()):
+            item[inputs.item_key] = f"example-{number}"
     if inputs.history:
         request["history"] = [_example_step(inputs, rng) for _ in range(inputs.history.steps)]
     return request

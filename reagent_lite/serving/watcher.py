@@ -88,6 +88,7 @@ class Watcher:
         if not self._is_deployment:
             model = self._load_model(self._path)
             self._admit(model.manifest.inputs)
+            self._keep_items(model)
             self._loads += 1
             loaded.router = Router.of_bundle(model)
             return loaded
@@ -127,6 +128,7 @@ class Watcher:
             parts = list(space.features)
             schemas = [Schema(state_features=[], action_kind=space.kind, action_features=parts)]
         self._admit(*schemas)
+        self._keep_items(*router.models)
 
     def _model_for(self, role: str, written: str, loaded: Loaded) -> Model:
         """The model at a path of the deployment. It is loaded only if its files are new."""
@@ -167,6 +169,11 @@ class Watcher:
     def _admit(self, *schemas: Schema) -> None:
         if self._log is not None:
             self._log.admit_models(*schemas)
+
+    def _keep_items(self, *models: Model) -> None:
+        for items in filter(None, (model.bundle.items for model in models)):
+            if self._log is not None:
+                self._log.keep_items(items)
 
     def _next_seed(self) -> list[int] | None:
         return None if self._seed is None else [self._seed, self._loads]

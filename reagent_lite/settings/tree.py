@@ -7,6 +7,7 @@ from pydantic import Field
 from reagent_lite.settings.base import Duration, Section
 from reagent_lite.settings.evaluation import Cpe, Gate
 from reagent_lite.settings.history import HistorySettings
+from reagent_lite.settings.items import Items
 from reagent_lite.settings.logs import Columns, EpisodeRules, Feedback, Logs, Reward
 from reagent_lite.settings.normalization import NormalizationSettings
 from reagent_lite.settings.policy import PolicySettings
@@ -40,6 +41,7 @@ class Settings(Section):
 
     columns: Columns = Columns()
     logs: Logs = Logs()
+    items: Items = Items()
     episodes: EpisodeRules = EpisodeRules()
     feedback: Feedback = Feedback()
     reward: Reward = Reward()

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from reagent_lite.console import stage
+from reagent_lite.data.items import TRANSITIONS_FILE, ItemTable
 from reagent_lite.errors import InputError
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
@@ -15,6 +16,7 @@ from reagent_lite.timeline.engine import Engine, Positions, WrongGuess
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.ingest.plan import Plan
 from reagent_lite.timeline.ingest.sources import Inputs, LogSource, find_inputs
+from reagent_lite.timeline.items import find_items
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest
 from reagent_lite.timeline.transform import first_problem, make_transform
 
@@ -51,15 +53,27 @@ def build_timeline(
     settings = load_settings(settings)
     if output is None:
         with scratch_folder() as folder:
-            output = folder / "transitions"
-            return build_timeline(logs, output, engine=engine, feedback=feedback, settings=settings)
+            return run_job(logs, folder / "transitions", settings, engine, feedback)
+    return run_job(logs, output, settings, engine, feedback)
+
+
+def run_job(
+    logs: LogSource,
+    output: PathLike,
+    settings: Settings,
+    engine: str = "local",
+    feedback: LogSource | None = None,
+    default_items: ItemTable | None = None,
+) -> Manifest:
+    """`build_timeline`. `default_items` is the table for logged ids that come with no other."""
     runner = _engine(engine, settings)
     with stage("Timeline"), runner.writing(os.fspath(output)):
         inputs = find_inputs(logs, feedback, settings, find=runner.find)
+        items = find_items(runner, inputs, settings)
         try:
-            manifest = _build(runner, inputs)
+            manifest = _build(runner, inputs, items, default_items)
         except WrongGuess:
-            manifest = _build(runner, inputs)
+            manifest = _build(runner, inputs, items, default_items)
         runner.write_text(FILE_NAME, manifest.model_dump_json(indent=2))
     summary.log(manifest)
     return manifest
@@ -83,8 +97,12 @@ def _engine(name: str, settings: Settings) -> Engine:
     return SparkEngine(settings)
 
 
-def _build(engine: Engine, inputs: Inputs) -> Manifest:
+def _build(
+    engine: Engine, inputs: Inputs, items: ItemTable | None, default_items: ItemTable | None
+) -> Manifest:
     plan, positions = engine.load(inputs)
+    if items is None and plan.action_kind == "discrete":
+        items = default_items
     feedback_tallies, feedback_end = _check_feedback(engine, plan, positions)
     clock = _read_clock(engine, plan, feedback_end)
     tallies, files = engine.run(make_transform(plan, engine.sql, clock))
@@ -98,7 +116,9 @@ def _build(engine: Engine, inputs: Inputs) -> Manifest:
             f"The logs give no transitions: of {tallies['rows_read']:,} rows, "
             f"{summary.why_not_kept(summary.counts_under(tallies, 'not_kept'))}."
         )
-    return summary.summarize(engine, plan, positions, clock, tallies, files)
+    if items:
+        engine.write_text(TRANSITIONS_FILE, items.content.decode())
+    return summary.summarize(engine, plan, positions, clock, tallies, files, items)
 
 
 def _check_feedback(

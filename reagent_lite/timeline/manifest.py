@@ -59,11 +59,16 @@ class TableSchema(BaseModel):
     """The numbers that are times, since 1970."""
     id_lists: list[str] = []
     """The text features whose values are lists of ids, as JSON."""
+    item_key: str | None = None
+    """If the files hold ids as actions: the column of ids of the item table that is beside them."""
+    items_checksum: str | None = None
 
     @property
     def format_version(self) -> int:
-        """The oldest that holds this table. Version 1 has a state, and no weights or lists."""
-        return 2 if self.weighted or self.id_lists or not self.state_features else 1
+        """The oldest that holds it. Version 1 has a state, and no weights, lists or items."""
+        return (
+            2 if self.weighted or self.id_lists or self.item_key or not self.state_features else 1
+        )
 
 
 class Counts(BaseModel):
@@ -114,6 +119,8 @@ class Manifest(BaseModel):
 def timeline_settings(settings: Settings, *, stated_only: bool = False) -> dict[str, Any]:
     """The settings that shape transitions, by dotted key."""
     sections = {"one_step", "columns", "logs", "episodes", "feedback", "reward"}
+    if settings.items.path:
+        sections.add("items")
     tree = settings.model_dump(mode="json", include=sections, exclude_unset=stated_only)
     flat = {"one_step": tree.pop("one_step")} if "one_step" in tree else {}
     return flat | {f"{name}.{key}": value for name in tree for key, value in tree[name].items()}

@@ -9,12 +9,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from reagent_lite.data.delays import REWARD
+from reagent_lite.data.items import MAX_ITEMS, ItemTable
 from reagent_lite.errors import InputError
 from reagent_lite.timeline.delays import has_delays, measure_delays
 from reagent_lite.timeline.engine import SET_ASIDE_FILE, Engine, Positions
 from reagent_lite.timeline.episodes import Clock
 from reagent_lite.timeline.ingest.columns import MAX_ACTIONS
 from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.items import with_items
 from reagent_lite.timeline.manifest import (
     ENDINGS,
     NOT_KEPT,
@@ -27,7 +29,6 @@ from reagent_lite.timeline.outliers import Decade, outlier_warning
 from reagent_lite.timeline.problems import similar_actions
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MAX_GROUPS = 3 * MAX_ACTIONS
 _CONTINUOUS = "If the action is an amount, give it as a list: columns.action=[NAME]."
 
 _log = logging.getLogger(__name__)
@@ -40,12 +41,13 @@ def summarize(
     clock: Clock,
     tallies: Mapping[str, Any],
     files: list[str],
+    items: ItemTable | None,
 ) -> Manifest:
     if not math.isfinite(tallies["reward_min"] - tallies["reward_max"]):
         raise InputError("The rewards overflow when they are added up. Scale them down.")
     shared_id = _check_decision_ids(engine, plan)
     counts = _counts(engine, tallies)
-    actions, lengths, decades = _distributions(engine, plan)
+    actions, lengths, decades = _distributions(engine, plan, MAX_ITEMS if items else MAX_ACTIONS)
     table = TableSchema(
         action_kind=plan.action_kind,
         state_features=plan.state,
@@ -57,6 +59,8 @@ def summarize(
         times=sorted(plan.times),
         id_lists=sorted(plan.id_lists),
     )
+    if items:
+        table, actions = with_items(table, items, plan, engine), []
     outlier = outlier_warning(engine, plan, positions, decades, counts.transitions)
     as_of = None if clock.as_of is None else EPOCH + timedelta(microseconds=clock.as_of)
     delays = None
@@ -74,7 +78,11 @@ def summarize(
     ]
     # Runs store the fingerprint, so a key that the schema gained counts only where it is used.
     unused = {"decimal_comma", "times"}
-    unused |= {key for key in ("weighted", "id_lists") if not getattr(table, key)}
+    unused |= {
+        key
+        for key in ("weighted", "id_lists", "item_key", "items_checksum")
+        if not getattr(table, key)
+    }
     schema = table.model_dump_json(exclude=unused)
     content = f"{schema}{counts.transitions},{int(tallies['content'])}"
     return Manifest(
@@ -146,7 +154,9 @@ def _check_decision_ids(engine: Engine, plan: Plan) -> str | None:
     return f"{cause}. If they are one decision, it counts more than once. {mend}"
 
 
-def _distributions(engine: Engine, plan: Plan) -> tuple[list[str], dict[int, int], list[Decade]]:
+def _distributions(
+    engine: Engine, plan: Plan, max_actions: int
+) -> tuple[list[str], dict[int, int], list[Decade]]:
     """The names of the actions, the number of episodes of each length, and the rewards' sizes."""
     discrete = plan.action_kind == "discrete"
     groups = engine.query(f"""
@@ -160,7 +170,7 @@ def _distributions(engine: Engine, plan: Plan) -> tuple[list[str], dict[int, int
             FROM transitions
         )
         GROUP BY GROUPING SETS ((name), (steps), (decade))
-        LIMIT {_MAX_GROUPS}""")
+        LIMIT {3 * max_actions}""")
     actions = {name for name, *_ in groups if name is not None}
     if discrete and plan.has("possible_actions"):
         # Most rows list the same actions, so whole lists are compared before any is taken apart.
@@ -171,10 +181,10 @@ def _distributions(engine: Engine, plan: Plan) -> tuple[list[str], dict[int, int
                     UNION SELECT possible_next_actions FROM transitions WHERE terminal OR truncated
                 )
             )
-            LIMIT {_MAX_GROUPS}""")
+            LIMIT {3 * max_actions}""")
         actions.update(name for (name,) in possible)
-    if len(actions) > MAX_ACTIONS:
-        raise InputError(f"There are more than the limit of {MAX_ACTIONS:,} actions. {_CONTINUOUS}")
+    if len(actions) > max_actions:
+        raise InputError(f"There are more than the limit of {max_actions:,} actions. {_CONTINUOUS}")
     lengths = {steps: count for _, steps, _, count, *_ in groups if steps is not None}
     decades = [Decade(*rewards) for _, _, decade, *rewards in groups if decade is not None]
     return sorted(actions), lengths, decades

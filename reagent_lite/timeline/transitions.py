@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from reagent_lite.data.items import ItemTable
 from reagent_lite.errors import InputError
 from reagent_lite.output import scratch_folder
 from reagent_lite.settings import Settings, SettingsLike, layered, load_settings
 from reagent_lite.timeline.ingest.sources import LogSource
-from reagent_lite.timeline.job import build_timeline
+from reagent_lite.timeline.job import run_job
 from reagent_lite.timeline.manifest import FILE_NAME, Manifest, read_manifest, timeline_settings
 
 
@@ -27,8 +28,13 @@ class Transitions:
 
 
 @contextmanager
-def open_transitions(data: LogSource, settings: SettingsLike = None) -> Iterator[Transitions]:
-    """A folder of transitions as it is, or raw logs as transitions in a temporary folder."""
+def open_transitions(
+    data: LogSource, settings: SettingsLike = None, default_items: ItemTable | None = None
+) -> Iterator[Transitions]:
+    """A folder of transitions as it is, or raw logs as transitions in a temporary folder.
+
+    `default_items` is the table for the ids of raw logs that come with no other.
+    """
     settings = load_settings(settings)
     folder = _folder_of_transitions(data)
     if folder:
@@ -41,7 +47,7 @@ def open_transitions(data: LogSource, settings: SettingsLike = None) -> Iterator
         settings = layered(settings, {"history.steps": 1})
     with scratch_folder() as scratch:
         folder = scratch / "transitions"
-        yield Transitions(folder, build_timeline(data, folder, settings=settings))
+        yield Transitions(folder, run_job(data, folder, settings, default_items=default_items))
 
 
 def _folder_of_transitions(data: LogSource) -> Path | None:

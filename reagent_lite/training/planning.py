@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reagent_lite.arrays import Bools, Floats
-from reagent_lite.bundle.manifest import TrainedOn
+from reagent_lite.bundle.manifest import ITEMS_FILE, TrainedOn
 from reagent_lite.data.actions import ACTION_SPACES, ActionSpace
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import Dataset
@@ -60,7 +60,7 @@ def plan_offline(
         _check_same_actions(space, earlier)
         _warn_of_other_features(dataset, earlier)
         settings = inherit_history(settings, earlier.plan.normalization.inputs)
-        normalization = earlier.plan.normalization
+        normalization = _with_items_of(dataset, earlier.plan.normalization)
     else:
         normalization = _with_action_ranges(fit_normalization(dataset, train, settings), settings)
         normalization = learn_embeddings(dataset, train, normalization, settings)
@@ -106,6 +106,8 @@ def plan_offline(
         layered(manifest.settings, settings),
         sample_logs(dataset, normalization.inputs),
     )
+    if dataset.items:
+        reference[ITEMS_FILE] = dataset.items.content
     return Draft(plan, config, sample, seen, initial_weights, reference)
 
 
@@ -117,6 +119,10 @@ def plan_online(
     The draft's sample is the whole warm-up. It has random steps even when fine-tuning, since a good
     policy's own steps show no failures to learn from.
     """
+    if settings.items.path or (earlier and earlier.plan.normalization.inputs.item_key):
+        raise InputError(
+            "An item table cannot be used in online training. Use `collect`, and train on its logs."
+        )
     space = adapter.action_space
     exploration_of(settings.policy, space)
     recipe = online_recipe(settings, space, earlier.chosen_recipe() if earlier else None)
@@ -231,6 +237,13 @@ def _with_action_ranges(normalization: Normalization, settings: Settings) -> Nor
         features.append(feature.model_copy(update={"low": low, "high": high}))
     inputs = schema.model_copy(update={"action_features": features})
     return normalization.model_copy(update={"inputs": inputs})
+
+
+def _with_items_of(dataset: Dataset, normalization: Normalization) -> Normalization:
+    """The earlier run's normalization, for a bundle that carries these logs' item table."""
+    items = dataset.manifest.table.model_dump(include={"item_key", "items_checksum"})
+    inputs = normalization.inputs.model_copy(update=items)
+    return normalization.model_copy(update={"inputs": inputs}).with_version()
 
 
 def _check_same_actions(space: ActionSpace, earlier: Run) -> None:

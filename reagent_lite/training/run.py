@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from reagent_lite.arrays import Floats
-from reagent_lite.bundle.manifest import RARE_FILE, REFERENCE_FILE, SEEN_FILE, checksum
+from reagent_lite.bundle.manifest import ITEMS_FILE, RARE_FILE, REFERENCE_FILE, SEEN_FILE, checksum
 from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.errors import InputError, newer_format, reporting_full_disk
@@ -57,7 +57,7 @@ class Draft:
     """The list of the episodes that the policy will have been trained or chosen on."""
     initial_weights: Tensors | None
     reference_files: dict[str, bytes] = field(default_factory=dict)
-    """By name, what its bundles need so that drift can be measured."""
+    """By name, what its bundles need so that drift can be measured, and any item table."""
 
 
 def probe_of(sample: Episodes) -> tuple[Floats, Choices | None]:
@@ -162,8 +162,10 @@ class Run:
         return self._read_bytes(SEEN_FILE) if self._has(SEEN_FILE) else None
 
     def reference_files(self) -> dict[str, bytes]:
-        """By name, the sample of the logs and their rare categories. An online run has neither."""
-        names = [name for name in (REFERENCE_FILE, RARE_FILE) if name in self._checksums]
+        """By name: the logs' sample, rare categories and item table. An online run has none."""
+        names = [
+            name for name in (REFERENCE_FILE, RARE_FILE, ITEMS_FILE) if name in self._checksums
+        ]
         return {name: self._read_bytes(name) for name in names}
 
     def initial_weights(self) -> Tensors | None:

@@ -323,3 +323,18 @@ def test_spark_submit_with_separate_executors(pyspark, tmp_path):
     )
     assert_same(tmp_path / "local", tmp_path / "spark")
     assert (manifest.counts.transitions, manifest.counts.began_earlier) == (60, 30)
+
+
+def test_times_lists_of_ids_and_an_item_table(both, tmp_path):
+    pd.DataFrame({"item_id": ["a", "b"], "price": [1.5, 2]}).to_csv(tmp_path / "items.csv")
+    state = {"seen": pd.Timestamp("2024-01-31 10:00", tz="UTC"), "tags": ["x", "y"]}
+    rows = {"state_features": [state, state | {"tags": []}], "action": ["a", "b"], "reward": 1.0}
+    pd.DataFrame(rows | {"possible_actions": [["a", "b"]] * 2}).to_parquet(
+        tmp_path / "logs.parquet"
+    )
+    settings = {"one_step": True, "items.path": tmp_path / "items.csv"}
+    table = both(tmp_path / "logs.parquet", settings, on_driver=1).table
+    assert (table.times, table.id_lists, table.item_key) == (["seen"], ["tags"], "item_id")
+    assert (tmp_path / "spark/_items.json").read_text() == (
+        tmp_path / "local/_items.json"
+    ).read_text()

@@ -345,6 +345,10 @@ class Plan:
             )
         has_reward = self.has("reward") or self.feedback_has("reward")
         features = [*self.state, *self.action_features, *self.action_parts, "action"]
+        if (
+            settings.items.path
+        ):  # the types are of both tables, and are checked when they are joined
+            features = list(settings.logs.feature_types)
         weighable = [*self.metrics, "reward"] if has_reward else self.metrics
         for key, stated, known in (
             ("logs.feature_types", settings.logs.feature_types, features),

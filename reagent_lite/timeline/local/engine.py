@@ -16,6 +16,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from reagent_lite.console import stage
+from reagent_lite.data.items import NEW_ITEMS
 from reagent_lite.errors import InputError
 from reagent_lite.output import atomic_folder
 from reagent_lite.settings import Settings
@@ -218,7 +219,7 @@ def query_files(
 def summary_columns(paths: Sequence[Path]) -> pyarrow.dataset.Dataset:
     """Written files with only the columns that are queried. Thousands are slow to bind."""
     wanted = {"mdp_id", "sequence_number_ordinal", "decision_id", "reward", "terminal", "truncated"}
-    wanted |= {"action", "possible_actions", "possible_next_actions", "reason", "column"}
+    wanted |= {"action", "possible_actions", "possible_next_actions", "reason", "column", NEW_ITEMS}
     fields = [field for field in pq.read_schema(paths[0]) if field.name in wanted]
     return pyarrow.dataset.dataset(paths, pa.schema(fields))
 

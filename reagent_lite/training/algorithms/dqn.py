@@ -29,6 +29,8 @@ class DQN(Algorithm[QNetwork]):
         features = self.target.encode(observations.state)
         if self.recipe.target == "sarsa":
             next_action = batch.next_action
+        elif not features.is_cuda and not batch.discount.any():  # a CUDA graph cannot branch
+            next_action = torch.zeros_like(batch.action)  # no next value counts, so any serves
         elif self.recipe.double:  # van Hasselt, Guez and Silver 2016
             online_features = self.online.encode(observations.state)
             next_action = self.online.greedy_action(online_features, observations.candidates())
