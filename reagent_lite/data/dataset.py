@@ -149,11 +149,19 @@ class Dataset:
         return pa.concat_tables(self.stream(chosen, columns))
 
     def stream(
-        self, chosen: Bools, columns: Sequence[str] = ARRAY_COLUMNS, blocks: Ints | None = None
+        self,
+        chosen: Bools,
+        columns: Sequence[str] = ARRAY_COLUMNS,
+        blocks: Ints | None = None,
+        *,
+        as_ids: bool = False,
     ) -> Iterator[pa.Table]:
-        """The chosen episodes, some whole ones at a time: of all blocks, or of those numbered."""
+        """The chosen episodes, some whole ones at a time: of all blocks, or of those numbered.
+
+        With `as_ids`, actions from an item table stay ids, and do not get their features.
+        """
         names = wanted = self._present(columns)
-        join = None if set(wanted).isdisjoint(JOINED_COLUMNS) else self._join
+        join = None if as_ids or set(wanted).isdisjoint(JOINED_COLUMNS) else self._join
         if join:
             needed = dict.fromkeys([*wanted, *ID_COLUMNS, "terminal", "truncated"])
             names = [name for name in needed if name in self._stored_columns]

@@ -20,7 +20,7 @@ MAX_UNLISTED = 5_000
 BUNDLE_FILE = "items.json"
 TRANSITIONS_FILE = "_items.json"  # readers of a folder of Parquet files skip such a name
 LOG_FILE = ".items.json"  # hidden, so that `LOG_DIR/*` names only logs
-NEW_ITEMS = "new_items"
+NEW_ITEMS = "described_items"
 """The column in which the service logs the candidates that a request described by features."""
 
 

@@ -28,7 +28,7 @@ def item_structs(items: ItemTable, columns: Mapping[str, Sequence[Any]] | None =
 
 
 def described_items(cell: Any) -> list[dict[str, Any]]:
-    """The maps in one row's `new_items`, which a text log gives as JSON."""
+    """The maps in one row's `described_items`, which a text log gives as JSON."""
     return list(json.loads(cell) if isinstance(cell, str) else cell or ())
 
 

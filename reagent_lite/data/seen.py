@@ -223,7 +223,7 @@ def _whole_rows(dataset: Dataset, chosen: Bools, inputs: Schema | None = None) -
     There is a variant for each subset of the optional columns, since a later export may have more
     of them. The last has them all.
     """
-    for table in dataset.stream(chosen, ["state_features", "action", *_OPTIONAL]):
+    for table in dataset.stream(chosen, ["state_features", "action", *_OPTIONAL], as_ids=True):
         hashes = _state_and_action_hashes(table, inputs)
         hashes |= {name: _hashes(table[name]) for name in _OPTIONAL if name in table.column_names}
         state, action, *optional = (_named(name, values) for name, values in hashes.items())
@@ -254,7 +254,7 @@ def _blocks(
 ) -> Iterator[tuple[Hashes, Ints, Hashes]]:
     """The episodes' id hashes, their offsets, and the running sum of their rows' hashes."""
     columns = ["mdp_id", "state_features", "action", "terminal", "truncated"]
-    for table in dataset.stream(chosen, columns):
+    for table in dataset.stream(chosen, columns, as_ids=True):
         offsets = episode_offsets(table)
         step = np.arange(len(table)) - offsets[owners_of(offsets)]
         hashes = _state_and_action_hashes(table, inputs)

@@ -4,7 +4,7 @@ A distribution's shape is judged on a fixed number of its quantiles, so that nei
 rows nor one outlier changes the choice. docs/normalization.md lists the rules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -71,14 +71,25 @@ def choose_transform(
 
 
 def choose_for_list(
-    length: Summary, override: Override, settings: NormalizationSettings
+    length: Summary, overrides: Mapping[str, Override], settings: NormalizationSettings
 ) -> list[tuple[Feature, Transform]]:
     """The columns of a list of ids: its length, and the slots that are pooled into one vector."""
-    feature, transform = choose_transform(length, "general", override, settings)
-    ids, shares = embedded_values(length.all_texts, _MIN_EMBEDDED_COUNT, settings.max_embedded)
-    if not ids or override.kind == "dropped":
+    assert length.derived is not None
+    name = length.derived.logged_name
+    of_list = overrides.get(name, Override())
+    if of_list not in (Override(), Override(kind="embedding"), Override(kind="dropped")):
+        raise InputError(
+            f"The feature {name!r} is a list of ids, so its override can only be the kind "
+            f"`embedding` or `dropped`. Its length goes by the name {length.name!r}."
+        )
+    is_dropped = of_list.kind == "dropped"
+    of_length = overrides.get(length.name, of_list if is_dropped else Override())
+    feature, transform = choose_transform(length, "general", of_length, settings)
+    min_count = 1 if of_list.kind else _MIN_EMBEDDED_COUNT
+    ids, shares = embedded_values(length.all_texts, min_count, settings.max_embedded)
+    if not ids or is_dropped:
         return [(feature, transform)]
-    name, slots = feature.logged_name, min(int(length.high), settings.max_list_length)
+    slots = min(int(length.high), settings.max_list_length)
     columns = [(feature.model_copy(update={"ids": ids, "slots": slots}), transform)]
     for slot in range(slots):
         fields: Fields = {"kind": "pooled", "why": f"part of the embedding of {name}"}

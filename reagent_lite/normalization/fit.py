@@ -205,11 +205,10 @@ def _choose_transforms(
 ) -> list[tuple[Feature, Transform]]:
     context, columns = context_of(summaries), []
     for summary in summaries:
-        override = overrides.get(summary.name, Override())
         if summary.derived and summary.derived.part == "length":
-            override = overrides.get(summary.derived.logged_name, override)
-            columns += choose_for_list(summary, override, options)
+            columns += choose_for_list(summary, overrides, options)
         else:
+            override = overrides.get(summary.name, Override())
             columns.append(choose_transform(summary, context, override, options))
     return columns
 

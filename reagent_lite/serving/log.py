@@ -65,7 +65,7 @@ class _DecisionRow(msgspec.Struct, omit_defaults=True, gc=False):
     history_steps: int | None = None
     ages_as_of: float | None = None
     time_features: list[str] | None = None
-    new_items: list[Features] | None = None
+    described_items: list[Features] | None = None
 
 
 class FeedbackRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -203,7 +203,7 @@ class DecisionLog:
             decision["action"],
             decision["action_probability"],
         )
-        row.time_features, row.new_items = self._time_features, encoded.new_items or None
+        row.time_features, row.described_items = self._time_features, encoded.new_items or None
         if request.timestamp is not None:
             row.ages_as_of = request.settle_time()
         if request.unit_id is not None:

@@ -10,7 +10,11 @@ import pytest
 import yaml
 
 import reagent_lite as rl
+from reagent_lite.bundle.manifest import SEEN_FILE
+from reagent_lite.data.dataset import Dataset
+from reagent_lite.data.seen import find_seen
 from reagent_lite.envs.catalog import Catalog
+from reagent_lite.timeline import open_transitions
 from tests.features.logs import QUICK, START
 from tests.features.test_encoding import encoded
 from tests.serving.services import started
@@ -131,6 +135,15 @@ def test_a_bundle_answers_ids_as_it_answers_their_features(run):
 def test_evaluation_takes_the_bundles_table(run):
     report = rl.evaluate(logs(1500, seed=1), policy=run, settings={"one_step": True})
     assert report.lift.low < 0.61 < report.lift.high  # the mean of the largest of 4 sizes
+
+
+@pytest.mark.slow
+def test_training_rows_are_recognized_with_another_table(run, tmp_path):
+    settings = with_table(tmp_path, ITEMS.assign(size=ITEMS["size"] * 2))
+    with open_transitions(logs(2500), settings) as transitions:
+        bundle = rl.Policy(run).bundle
+        seen, _ = find_seen(Dataset(transitions), bundle.read(SEEN_FILE), bundle.manifest.inputs)
+    assert 0.75 < seen.mean() < 0.85  # all but the test split
 
 
 @pytest.mark.slow
