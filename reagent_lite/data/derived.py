@@ -3,6 +3,7 @@
 | logged | columns |
 | --- | --- |
 | a time | `days_since(NAME)` at the decision, `hour(NAME)`, and `weekday(NAME)` with 0 for Monday |
+| a time, in logs without decision times | `epoch(NAME)`, in seconds, in place of the age |
 | a list of ids | `length(NAME)`, then `NAME[0]`, ...: the vocabulary indexes of its last ids |
 
 Each raw value is first read by the rule in `values`.
@@ -40,9 +41,10 @@ def time_features(name: str, time_zone: str, *, has_clock: bool) -> list[Feature
     """The columns of a time. Its age needs a clock: the time of each decision."""
     zone = None if time_zone == "UTC" else time_zone
     age = Feature(name=f"days_since({name})", source=name, part="age")
+    epoch = Feature(name=f"epoch({name})", source=name, part="epoch")
     hour = Feature(name=f"hour({name})", source=name, part="hour", time_zone=zone)
     weekday = Feature(name=f"weekday({name})", source=name, part="weekday", time_zone=zone)
-    return [age, hour, weekday] if has_clock else [hour, weekday]
+    return [age if has_clock else epoch, hour, weekday]
 
 
 def length_feature(name: str) -> Feature:
@@ -62,6 +64,8 @@ def time_part(feature: Feature, time: Any, decided: Any) -> Any:
     seconds = epoch_seconds(time)
     if feature.part == "age":
         return (decided - seconds) / _DAY
+    if feature.part == "epoch":
+        return seconds
     if feature.time_zone:
         seconds = seconds + _utc_offsets(seconds, ZoneInfo(feature.time_zone))
     if feature.part == "hour":

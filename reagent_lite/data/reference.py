@@ -179,7 +179,7 @@ def action_columns(features: list[Feature], encoded: Floats) -> dict[str, Column
 
 def _can_drift(feature: Feature) -> bool:
     """The latest requests always have other hours and weekdays than whole weeks of logs."""
-    return feature.part not in ("hour", "weekday", "id")
+    return feature.part not in ("epoch", "hour", "weekday", "id")
 
 
 def sum_by(groups: Ints, values: Floats) -> Floats:

@@ -41,7 +41,7 @@ class Feature(BaseModel):
     """Stored only if the training logs were not read by the defaults."""
     source: str | None = Field(None, exclude_if=_is_none)
     """The logged time or list of ids that this column is derived from, as `derived` describes."""
-    part: Literal["age", "hour", "weekday", "length", "id"] | None = Field(
+    part: Literal["age", "epoch", "hour", "weekday", "length", "id"] | None = Field(
         None, exclude_if=_is_none
     )
     time_zone: str | None = Field(None, exclude_if=_is_none)

@@ -15,7 +15,7 @@ from reagent_lite.data.schema import Feature
 from reagent_lite.errors import InputError
 from reagent_lite.normalization.summary import Summary
 from reagent_lite.normalization.transforms import Kind, Transform
-from reagent_lite.normalization.vocabulary import embedded_values, flagged_codes
+from reagent_lite.normalization.vocabulary import MAX_FLAGS, embedded_values, flagged_codes
 from reagent_lite.settings.normalization import NormalizationSettings, Override
 
 Context = Literal["tabular", "one_integer", "general"]
@@ -51,8 +51,13 @@ def choose_transform(
         feature, fields = Feature(name=summary.name), {"kind": "constant", "why": "has no values"}
     else:
         feature = Feature(name=summary.name, low=summary.low, high=summary.high)
+        is_epoch = summary.derived is not None and summary.derived.part == "epoch"
+        if is_epoch and override == Override():
+            # Later requests hold later times, and a network must not extrapolate a trend to them.
+            override = Override(low=summary.low, high=summary.high if summary.varies else None)
         fields = _choose_for_numbers(summary, context, override, settings.max_categories)
-        if _RECENT_EPOCH[0] < summary.low < summary.high < _RECENT_EPOCH[1] and not override.kind:
+        is_recent = _RECENT_EPOCH[0] < summary.low < summary.high < _RECENT_EPOCH[1]
+        if is_recent and not (is_epoch or override.kind):
             fields["why"] += f". If it is a time, set logs.feature_types.{summary.name}=time"
     if summary.derived:
         feature = summary.derived.model_copy(update={"low": feature.low, "high": feature.high})
@@ -124,7 +129,7 @@ def _choose_for_text(
     max_categories = settings.max_categories
     kept = sorted(counts, key=lambda text: (-counts[text], text))
     high_cardinality = len(kept) > max_categories or len(kept) > max(total / 2, 20)
-    is_wide = len(kept) > max_categories
+    is_wide = len(kept) > max(max_categories, MAX_FLAGS)
     if high_cardinality and override.kind is None:
         # Rare values go to the out-of-vocabulary input, which also gives that input training data.
         min_count = max(2, total / max(4 * max_categories, 2000))

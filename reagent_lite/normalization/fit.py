@@ -170,9 +170,9 @@ def _summaries(
             parts = time_features(name, time_zone, has_clock=has_clock)
             if not has_clock:
                 _log.warning(
-                    f"The logs do not say when each decision was made, so of the time {name!r} "
-                    "only the hour and the weekday are used, and not its age. Set "
-                    f"columns.timestamp, or logs.feature_types.{name}=number for the time itself."
+                    f"The logs do not say when each decision was made, so the time {name!r} "
+                    "is used as it is and not as an age, and to the policy any later time is the "
+                    "latest one that it was trained on. Set columns.timestamp."
                 )
         elif kind == "text" and name in schema.id_lists:
             parts = [length_feature(name)]

@@ -48,7 +48,7 @@ class ModelArm:
         self._used_columns = [
             column
             for column, feature in enumerate(model.manifest.inputs.state_features)
-            if feature.kind and feature.part not in ("age", "weekday")  # a time counts once
+            if feature.kind and feature.part not in ("age", "epoch", "weekday")  # a time once
         ]
         self._max_missing = max_missing
         self._fallback = CallerPolicy()

@@ -57,8 +57,15 @@ def test_an_epoch_in_any_unit_is_one_time_for_a_column_and_for_a_row(unit):
 
 
 def test_without_decision_times_there_is_no_age_and_a_warning(caplog):
-    inputs = rl.normalize(logs(200).drop(columns="timestamp"), settings=ONE_STEP).inputs
-    assert [f.part for f in inputs.state_features if f.source == "signup"] == ["hour", "weekday"]
+    frame = logs(200).drop(columns="timestamp")
+    fitted = rl.normalize(frame, settings=ONE_STEP)
+    parts = [f.part for f in fitted.inputs.state_features if f.source == "signup"]
+    assert parts == ["epoch", "hour", "weekday"]
+    [epoch] = [each for each in fitted.state if each.name == "epoch(signup)"]
+    first, last = frame["signup"].min().timestamp(), frame["signup"].max().timestamp()
+    times = torch.tensor([[first], [last], [last + 3e7]], dtype=torch.float64)
+    at_first, at_last, a_year_later = Normalizer([epoch])(times)[:, 0].tolist()
+    assert at_first < at_last == a_year_later
     assert "columns.timestamp" in caplog.text
 
 

@@ -118,7 +118,10 @@ def check_round_trip(folder, form, states, meanings, settings=None):
     write_logs(folder / f"logs.{form}", states)
     settings = {"one_step": True} | (settings or {})
     first = rl.build_timeline(folder / f"logs.{form}", folder / "first", settings=settings)
-    features = rl.normalize(folder / "first").inputs.state_features
+    # A time stays one number here. Its age, hour and weekday are tested in tests/features.
+    as_numbers = {name: {"kind": "continuous"} for name in first.table.times}
+    fitted = rl.normalize(folder / "first", settings={"normalization.overrides": as_numbers})
+    features = fitted.inputs.state_features
     assert {feature.name for feature in features} == meanings[0].keys()
 
     def expected_input(feature, meaning):
