@@ -115,7 +115,7 @@ def selection_row(seeds: range) -> list[object]:
         for right, (first, rival) in ((on, scores), (off, without)):
             right.append(choose([first, rival]) == 0 and (rival.low or 0) < (first.low or 0))
     return [
-        "`extrapolation_allowance`",
+        "the allowance for coverage",
         "CartPole, by an expert",
         len(seeds),
         share(on),

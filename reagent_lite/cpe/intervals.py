@@ -307,14 +307,6 @@ def aggregation_error(bootstrapped_value: float) -> float:
     return _AGGREGATION_ERROR * bootstrapped_value
 
 
-def extrapolation_allowance(value: float, disagreement: float) -> float:
-    """What checkpoint selection subtracts from a lower bound from trees on narrow logs. Ablated.
-
-    `disagreement` is the share of the logged actions that the policy would not take.
-    """
-    return _AGGREGATION_ERROR * disagreement * abs(value)
-
-
 def covering(biased: Interval, unbiased: Interval) -> Interval:
     """MAGIC's interval, stretched over WDR's: its variance omits the bias it accepts. Ablated."""
     low, high = min(biased.low, unbiased.low), max(biased.high, unbiased.high)

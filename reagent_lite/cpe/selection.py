@@ -16,10 +16,10 @@ from reagent_lite.cpe.weights import ImportanceWeights
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization
 from reagent_lite.settings import Settings
+from reagent_lite.training.plan import returns_to_go
 from reagent_lite.training.recipes import behavior_policy_is_narrow
 
 _LEVEL = 0.9  # of the paired interval that must lie above zero
-_MIN_COVERAGE = 0.25  # of the behavior policy's own, on narrow logs
 _ROUNDING = 1e-4  # of the value: the Bellman equation is solved no more closely
 
 
@@ -47,9 +47,11 @@ def score_policies(
     all, and otherwise marginalized DR. DM alone would favor the policy that has best learned the
     noise of the episodes on which both it and the model were fitted.
 
-    On logs from a narrow behavior policy, trees give no score to a policy that concentrates in
-    states which the logs barely reach. Its failures there were never logged, so it would look
-    flawless.
+    On logs from a narrow behavior policy, trees extrapolate. A policy's failures outside the logs
+    were never logged, so it would look flawless. Its lower bound therefore assumes that the share
+    of its decisions which the logs do not cover is one standard deviation of the returns worse.
+    And a failure that none of n episodes shows may still hit 3 / n of them (the rule of three), so
+    that share of its value is at risk wherever it departs from the logged action.
     """
     unscored = [Score(None, None)] * len(policies)
     if not (scored & episodes.from_start).any():
@@ -68,15 +70,14 @@ def score_policies(
     extrapolates = narrow and models[-1].kind == "trees"
     scores = []
     for target, weight, model in zip(problem.targets, weights, models, strict=False):
-        if extrapolates and _coverage(problem, model) < _MIN_COVERAGE * _coverage(
-            problem, models[-1]
-        ):
-            scores.append(Score(None, None))
-            continue
         sample = Fitted(problem, weight, model).sample()
         estimate = estimators.wdr(sample) if weight else estimators.corrected_dm(sample)
-        disagreement = _disagreement(problem, target) if extrapolates else 0.0
-        allowance = intervals.extrapolation_allowance(estimate.value, disagreement)
+        allowance = 0.0
+        if extrapolates:
+            coverage = _coverage(problem, model) / (_coverage(problem, models[-1]) or 1.0)
+            unseen_failures = min(3 / scored.sum(), 1) * _disagreement(problem, target)
+            allowance = max(1 - coverage, 0.0) * _return_deviation(problem)
+            allowance += unseen_failures * abs(estimate.value)
         low = intervals.bounds(estimate, problem.unit)[0] - allowance
         low = min(max(low, problem.possible_returns()[0]), estimate.value)
         paired = estimate, problem.unit
@@ -85,13 +86,30 @@ def score_policies(
 
 
 def choose(scores: Sequence[Score]) -> int:
-    """The first, unless the same episodes show another to be better: then the most surely so."""
-    first, margins = scores[0].paired, np.zeros(len(scores))
-    for index, score in enumerate(scores[1:], 1):
-        if first and score.paired:
-            gain = intervals.bounds(score.paired[0] - first[0], first[1], _LEVEL)[0]
-            margins[index] = gain - score.allowance - _ROUNDING * abs(first[0].value)
-    return int(np.argmax(margins))
+    """The index of the best policy, of those that have a score.
+
+    It is the first of them, unless the same episodes show others to be better, even allowing for
+    how many were tried. Then it is the one that is most surely so. If the episodes could score no
+    policy at all, it is the first.
+    """
+    scored = {index: score.paired for index, score in enumerate(scores) if score.paired}
+    if not scored:
+        return 0
+    first = min(scored)
+    preferred, units = scored.pop(first)
+    margins = {first: 0.0}
+    for index, (estimate, _) in scored.items():
+        gain = intervals.bounds(estimate - preferred, units, _LEVEL, len(scored))[0]
+        margins[index] = gain - scores[index].allowance - _ROUNDING * abs(preferred.value)
+    return max(margins, key=lambda index: margins[index])
+
+
+def _return_deviation(problem: Problem) -> float:
+    """The standard deviation of the logged discounted returns, from every row on."""
+    episodes = problem.episodes
+    returns = returns_to_go(episodes, problem.discount)
+    mean = np.average(returns, weights=episodes.row_weight)
+    return float(np.sqrt(np.average((returns - mean) ** 2, weights=episodes.row_weight)))
 
 
 def _sufficient_weights(problem: Problem, settings: Settings) -> list[ImportanceWeights | None]:

@@ -63,13 +63,17 @@ class Training(Section):
     prioritized: bool | None = None
     """Prioritized replay: sample rows by their TD error, with importance weights."""
     safeguard: Literal["none", "cql", "bcq", "bc"] | None = None
-    """What keeps the policy near the behavior policy. Null tries one where that is narrow."""
+    """What keeps the policy near the behavior policy. Null tries one where it may be needed."""
     cql_weight: PositiveFloat | None = None
     """The weight of CQL's penalty, with values in units of the returns' standard deviation."""
     bcq_threshold: float | None = Field(None, gt=0, le=1)
     """BCQ keeps an action whose behavior probability is this fraction of the greatest."""
     bc_weight: PositiveFloat | None = None
     """Continuous actions: the weight of TD3+BC's behavior cloning term, against the value."""
+    expectile: float | None = Field(None, ge=0.5, lt=1)
+    """IQL: 0.5 learns the behavior policy's values, and near 1 its best actions' (0.7)."""
+    iql_temperature: PositiveFloat | None = None
+    """IQL: a higher one stays nearer the behavior policy. In the returns' deviations (0.03)."""
     action_ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
     """Continuous actions: `[low, high]` by action feature; by default the logged range."""
     max_length_quantile: float = Field(1.0, gt=0, le=1)

@@ -34,8 +34,10 @@ class Settings(Section):
     """When set, a step is discounted by `gamma ** (time_diff / time_unit)`."""
     one_step: bool = False
     """Each row is an episode of its own: a contextual bandit."""
-    algorithm: Literal["auto", "dqn", "rainbow", "parametric_dqn", "sac", "td3", "ddpg"] = "auto"
-    """The learner; `auto` goes by the kind of action."""
+    algorithm: Literal[
+        "auto", "dqn", "rainbow", "parametric_dqn", "factored", "iql", "sac", "td3", "ddpg"
+    ] = "auto"
+    """The learner; `auto` goes by the kind of action, and by how the behavior policy explored."""
     memory_gb: float = Field(4.0, ge=1)
     """The peak memory of a process, libraries included. Rows beyond it are streamed from disk."""
 

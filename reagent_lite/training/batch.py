@@ -77,6 +77,18 @@ class Batch:
         return self._gather(self._table.discount)
 
     @property
+    def propensity(self) -> Tensor:
+        """[B]: the behavior policy's probability of the logged action; NaN where unknown."""
+        assert self._table.propensity is not None
+        return self._gather(self._table.propensity)
+
+    @property
+    def fold(self) -> Tensor:
+        """[B]: the cross-fitting fold of the row's unit."""
+        assert self._table.fold is not None
+        return self._gather(self._table.fold).long()
+
+    @property
     def next_observations(self) -> Observations:
         return Observations(self._table.observations, self._gather(self._table.end))
 

@@ -1,6 +1,7 @@
 """A rank's shard of the training episodes, held whole or streamed through a shuffle buffer."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,16 +115,23 @@ class Loader:
                 raise InputError(message)
         return table
 
-    def _read(self, recipe: Recipe, number: int) -> TransitionTable:
-        tables, scale = [], self._plan.scale
-        chosen, blocks = self._contents(number)
+    def epoch(self, recipe: Recipe, resident: TransitionTable) -> Iterable[TransitionTable]:
+        """Each of this rank's rows once. Unless they stream, that is the `resident` table."""
+        if self._plan.buffer_rows is None:
+            return [resident]
+        return filter(len, self._tables(recipe, self._shard, self._blocks))
+
+    def _tables(self, recipe: Recipe, chosen: Bools, blocks: Ints) -> Iterator[TransitionTable]:
         for block in self._dataset.stream(chosen, blocks=blocks):
             episodes = to_episodes(block, self.inputs.schema)
             discount = episodes.discounts(self._settings.gamma, self._settings.time_unit)
             table = make_table(
-                episodes, discount, self.inputs, recipe, scale, self._mean_sample_weight
+                episodes, discount, self.inputs, recipe, self._plan.scale, self._mean_sample_weight
             )
-            tables.append(table.to(self._group.device))
+            yield table.to(self._group.device)
+
+    def _read(self, recipe: Recipe, number: int) -> TransitionTable:
+        tables = list(self._tables(recipe, *self._contents(number)))
         if not any(len(table) for table in tables):
             fewer = ", or use fewer devices" if self._group.size > 1 else ""
             raise InputError(

@@ -102,6 +102,19 @@ def quantile_loss(quantiles: Tensor, target: Tensor, fractions: Tensor) -> Tenso
     return pinball + (quantiles.mean(1) - target.mean(1)).square()
 
 
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """IQL's asymmetric squared error (Kostrikov, Nair and Levine 2022).
+
+    Args:
+        error: [B], the target minus the prediction.
+        expectile: The weight of a positive error. A negative one has the rest.
+
+    Returns:
+        [B]
+    """
+    return torch.where(error > 0, expectile, 1 - expectile) * error.square()
+
+
 def imitation_loss(logits: Tensor, action: Tensor) -> Tensor:
     """The negative log-likelihood of the logged action, for BCQ (Fujimoto et al. 2019) and cloning.
 

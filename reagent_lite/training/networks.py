@@ -164,6 +164,11 @@ class QNetwork(Network):
             plain = Recipe(algorithm=recipe.algorithm, hidden=recipe.hidden)
             self.imitation = scorer(self.feature_width, inputs.action_width, plain, ScalarHead())
 
+    def scores(self, features: Tensor, candidates: Candidates) -> Tensor:
+        """What the exported policy ranks the actions by, possible or not."""
+        q_values: Tensor = self.q(features, candidates)
+        return q_values
+
     def greedy_action(self, features: Tensor, candidates: Candidates) -> Tensor:
         """[B]: the index of the best possible action, among those that pass BCQ's filter."""
         q_values = self.q.masked(features, candidates)

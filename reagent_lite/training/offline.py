@@ -117,7 +117,7 @@ class _Loop:
         recipe, options = trainer.recipe, self._settings.training
         steps_per_buffer = self._loader.steps_per_buffer(recipe)
         segment_ends = {
-            *self._checkpoint_steps(recipe),
+            *self._checkpoint_steps(trainer),
             *range(0, recipe.steps, options.checkpoint_every),
             *range(0, recipe.steps, steps_per_buffer),
         }
@@ -132,6 +132,8 @@ class _Loop:
                         self._loader.load(recipe, trainer.step // steps_per_buffer),
                         prioritized=recipe.prioritized,
                     )
+                    if trainer.step == 0:
+                        trainer.algorithm.start(replay.table, self._group)
                     if priorities is not None:
                         replay.priorities = priorities.to(self._group.device)
                     if use_graphs:
@@ -152,11 +154,15 @@ class _Loop:
     ) -> bool:
         """Check the model and save the state. Returns False if the recipe has diverged."""
         recorder, name, step = self._recorder, trainer.recipe.name, trainer.step
+        speed = updates / (time.perf_counter() - began)
         status = check_divergence(trainer, replay.table, self._plan.scale)
         if status.divergence:
             if recorder:
                 recorder.record_divergence(name, step, status.divergence)
             return False
+        if step == trainer.recipe.steps:
+            tables = self._loader.epoch(trainer.recipe, replay.table)
+            trainer.algorithm.finish(replay.table, tables, self._group)
         state = trainer.state_dict()
         if replay.priorities is not None:
             for rank, priorities in enumerate(self._group.all_gather(replay.priorities.cpu())):
@@ -164,18 +170,17 @@ class _Loop:
         if recorder:
             recorder.add_to_curves(name, step, {"loss": status.loss, "mean_q": status.mean_q})
             # The speed stays out of the report, so that equal runs have equal reports.
-            speed = updates / (time.perf_counter() - began)
             recorder.add_to_tensorboard(name, step, {"updates_per_second": speed})
-            if step in self._checkpoint_steps(trainer.recipe):
+            if step in self._checkpoint_steps(trainer):
                 weights = trainer.algorithm.target.state_dict()
                 recorder.save_checkpoint(Checkpoint(recipe=name, step=step), weights)
             recorder.save_progress(index, step, state)
         return True
 
-    def _checkpoint_steps(self, recipe: Recipe) -> set[int]:
+    def _checkpoint_steps(self, trainer: Trainer) -> set[int]:
         """After all the updates, after half of them, after a quarter, and so on."""
-        count = self._settings.training.candidates
-        return {max(1, recipe.steps // 2**halvings) for halvings in range(count)}
+        count = self._settings.training.candidates if trainer.algorithm.has_early_checkpoints else 1
+        return {max(1, trainer.recipe.steps // 2**halvings) for halvings in range(count)}
 
 
 def make_trainer(

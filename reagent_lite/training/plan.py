@@ -20,6 +20,15 @@ FORMAT_VERSION = 2
 """The newest version that can be read. A plan is written in the oldest that can hold it."""
 
 
+class StepScale(BaseModel, frozen=True):
+    """The usual logged step. The factored learner's outputs are centered and scaled by it."""
+
+    reward_mean: float
+    reward_deviation: float
+    discount: float
+    """The mean, with 0 for an ending."""
+
+
 class ValueScale(BaseModel, frozen=True):
     """A value in the user's units is `offset + spread * output`. Ranges are in the user's units."""
 
@@ -29,6 +38,8 @@ class ValueScale(BaseModel, frozen=True):
     """No policy's value lies outside this."""
     support: tuple[float, float]
     """Where C51 puts its atoms: the logged returns, widened to leave room for a better policy."""
+    step: StepScale | None = None
+    """Absent from the runs of version 0.1.0."""
 
     def to_network_units(self, value: float) -> float:
         return (value - self.offset) / self.spread
@@ -36,7 +47,10 @@ class ValueScale(BaseModel, frozen=True):
     def widened(self, other: "ValueScale") -> "ValueScale":
         """The same units, which trained weights depend on, with a range that covers the other's."""
         ends = (*self.feasible, *other.feasible)
-        return self.model_copy(update={"feasible": (min(ends), max(ends))})
+        step = self.step
+        if step is None or other.step is None or (step.discount > 0) != (other.step.discount > 0):
+            step = other.step  # one of the two has no next states, so its step says nothing of them
+        return self.model_copy(update={"feasible": (min(ends), max(ends)), "step": step})
 
 
 def returns_to_go(episodes: Episodes, discount: Floats) -> Floats:
@@ -84,7 +98,19 @@ def fit_scale(episodes: Episodes, discount: Floats, rewards: tuple[float, float]
     support = max(low, least - margin), min(high, most + margin)
     if support[1] <= support[0]:
         support = mean - spread, mean + spread
-    return ValueScale(offset=mean, spread=spread, feasible=(low, high), support=support)
+    step = _fit_step_scale(episodes, discount, spread)
+    return ValueScale(offset=mean, spread=spread, feasible=(low, high), support=support, step=step)
+
+
+def _fit_step_scale(episodes: Episodes, discount: Floats, spread: float) -> StepScale:
+    weights = episodes.complete * (1.0 if episodes.row_weight is None else episodes.row_weight)
+    mean = float(np.average(episodes.reward, weights=weights))
+    deviation = float(np.sqrt(np.average((episodes.reward - mean) ** 2, weights=weights)))
+    return StepScale(
+        reward_mean=mean,
+        reward_deviation=max(deviation, 1e-3 * spread),  # all rewards may be the same
+        discount=float(np.average(discount, weights=weights)),
+    )
 
 
 def exploration_of(policy: PolicySettings, space: ActionSpace) -> Exploration:

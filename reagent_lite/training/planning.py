@@ -27,11 +27,14 @@ from reagent_lite.training.embeddings import learn_embeddings
 from reagent_lite.training.history import check_history, inherit_history
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.loader import SplitDataset, buffer_rows
-from reagent_lite.training.plan import Plan, exploration_of, fit_scale
+from reagent_lite.training.plan import Checkpoint, Plan, exploration_of, fit_scale
 from reagent_lite.training.recipes import (
     Recipe,
+    asks_for_dqn,
     offline_recipes,
     online_recipe,
+    size_defaults,
+    states_recur,
     warm_start_recipe,
 )
 from reagent_lite.training.reference import sample_logs
@@ -59,6 +62,7 @@ def plan_offline(
     if earlier:
         _check_same_actions(space, earlier)
         _warn_of_other_features(dataset, earlier)
+        settings = inherit_discount(settings, earlier)
         settings = inherit_history(settings, earlier.plan.normalization.inputs)
         normalization = _with_items_of(dataset, earlier.plan.normalization)
     else:
@@ -74,10 +78,12 @@ def plan_offline(
     scale = fit_scale(sample, discount, (manifest.reward_min, manifest.reward_max))
     seen, initial_weights = record_seen(dataset, ~data.parts.test), None
     if earlier:
-        from_data = recipes[0].model_dump(include={"steps", "weight_decay"})
-        recipes = [warm_start_recipe(earlier.chosen_recipe(), settings, space, **from_data)]
+        start = _starting_checkpoint(earlier, needs_q_network=asks_for_dqn(settings))
+        recipe = earlier.plan.recipe(start.recipe)
+        sized = size_defaults(settings, recipe, rows, states_recur(sample))
+        recipes = [warm_start_recipe(recipe, settings, space, **sized)]
         scale = earlier.plan.scale.widened(scale)
-        initial_weights = earlier.load_weights(earlier.checkpoint())
+        initial_weights = earlier.load_weights(start)
         if seen_earlier := earlier.seen():
             _check_test_is_unseen(data, seen_earlier, earlier)
             seen = merge_seen(seen, seen_earlier)
@@ -89,7 +95,9 @@ def plan_offline(
             "The training rows exceed memory_gb, so they stream, %s at a time.", f"{buffer:,}"
         )
     plan = Plan(
-        format_version=normalization.format_version,
+        format_version=max(
+            normalization.format_version, *(each.format_version for each in recipes)
+        ),
         stated=settings.model_dump(mode="json", exclude_unset=True),
         normalization=normalization,
         scale=scale,
@@ -125,7 +133,11 @@ def plan_online(
         )
     space = adapter.action_space
     exploration_of(settings.policy, space)
-    recipe = online_recipe(settings, space, earlier.chosen_recipe() if earlier else None)
+    earlier_recipe = weights = None
+    if earlier:
+        start = _starting_checkpoint(earlier, needs_q_network=True)
+        earlier_recipe, weights = earlier.plan.recipe(start.recipe), earlier.load_weights(start)
+    recipe = online_recipe(settings, space, earlier_recipe)
     normalization = None
     if earlier:
         normalization = _inherited_normalization(earlier, adapter)
@@ -153,10 +165,32 @@ def plan_online(
         recipes=[recipe],
         trained_on=earlier.plan.trained_on if earlier else None,
     )
-    if earlier:
-        weights = earlier.load_weights(earlier.checkpoint())
-        return Draft(plan, settings, sample, earlier.seen(), weights)
-    return Draft(plan, settings, sample, seen=None, initial_weights=None)
+    return Draft(plan, settings, sample, earlier.seen() if earlier else None, weights)
+
+
+def inherit_discount(settings: Settings, earlier: Run) -> Settings:
+    """The earlier run's gamma and time unit, which its values are in, unless these are set."""
+    stated = earlier.plan.stated
+    return layered({key: stated[key] for key in ("gamma", "time_unit") if key in stated}, settings)
+
+
+def _starting_checkpoint(earlier: Run, *, needs_q_network: bool) -> Checkpoint:
+    """The chosen checkpoint. Q-learning cannot continue a factored one, so it takes another."""
+    chosen = earlier.checkpoint()
+    if not needs_q_network or earlier.chosen_recipe().algorithm != "factored":
+        return chosen
+    for checkpoint in earlier.checkpoints_by_preference():
+        if earlier.plan.recipe(checkpoint.recipe).algorithm != "factored":
+            _log.warning(
+                "Q-learning cannot continue %s, so it starts from that run's %s.",
+                chosen.name,
+                checkpoint.name,
+            )
+            return checkpoint
+    raise InputError(
+        f"{earlier.folder} has only the factored learner, which Q-learning cannot continue. Train "
+        "without --init, or start from a run with algorithm=dqn."
+    )
 
 
 def logged_action_space(dataset: Dataset) -> ActionSpace:

@@ -11,6 +11,7 @@ from reagent_lite.data.choices import Choices, take_choices
 from reagent_lite.training.algorithms import make_algorithm
 from reagent_lite.training.batch import Candidates
 from reagent_lite.training.encoder import EncoderFactory
+from reagent_lite.training.factored.network import FactoredNetwork
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.networks import ActorCritic, QNetwork
 from reagent_lite.training.plan import Plan
@@ -28,7 +29,7 @@ class PolicyNetwork(nn.Module):
         self.recipe, self.scale = recipe, plan.scale
         self.inputs = Inputs(plan.normalization)
         algorithm = make_algorithm(self.inputs, recipe, plan.scale, encoder)
-        self.network: QNetwork | ActorCritic = algorithm.target
+        self.network: QNetwork | FactoredNetwork | ActorCritic = algorithm.target
         self.eval()
 
     @property
@@ -46,7 +47,7 @@ class PolicyNetwork(nn.Module):
         if self.inputs.candidate is not None:
             candidates = self.inputs.candidate(candidates)
         unmasked = Candidates(None, candidates, owner)
-        q_values = self.network.q(features, unmasked) * self.scale.spread + self.scale.offset
+        q_values = self.network.scores(features, unmasked) * self.scale.spread + self.scale.offset
         if self.network.imitation is None:
             return (q_values,)
         return q_values, self.network.imitation(features, unmasked)

@@ -2,8 +2,9 @@
 
 A recipe is a complete set of hyperparameters. No single one suits all logs. Multi-step returns keep
 DQN stable far from the data, but are biased toward the behavior policy; one-step returns are
-unbiased; a safeguard matters only where the behavior policy was narrow. So whatever the settings
-leave open is tried, and off-policy evaluation on the validation episodes chooses.
+unbiased; the factored learner makes the most of a little exploration, but improves by one step
+only. So whatever the settings leave open is tried, and off-policy evaluation on the validation
+episodes chooses.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,12 @@ from reagent_lite.settings import Settings
 _ARCHITECTURE = ("algorithm", "hidden", "dueling", "head", "atoms")
 _DEFAULT_ATOMS = {"scalar": 1, "c51": 51, "qr": 16, "iqn": 8}
 _MULTI_STEP = 4
+_OFFLINE_ONLY = ("iql", "factored")
+_DQN_SWITCHES = (
+    *("dueling", "head", "atoms", "double", "target", "prioritized"),
+    *("safeguard", "cql_weight", "bcq_threshold"),
+)
+_MAX_FACTORED_ACTIONS = 200  # with more, its regressions have no room for the state's features
 
 
 class _Defaults(NamedTuple):
@@ -32,11 +39,15 @@ class _Defaults(NamedTuple):
 
 
 _BY_SPACE: dict[ActionKind, _Defaults] = {
-    "discrete": _Defaults(("dqn", "rainbow"), dueling=True, online_n_step=_MULTI_STEP),
-    "parametric": _Defaults(
-        ("parametric_dqn", "dqn", "rainbow"), dueling=False, online_n_step=_MULTI_STEP
+    "discrete": _Defaults(
+        ("dqn", "rainbow", "iql", "factored"), dueling=True, online_n_step=_MULTI_STEP
     ),
-    "continuous": _Defaults(("td3", "sac", "ddpg"), dueling=False, online_n_step=1),
+    "parametric": _Defaults(
+        ("parametric_dqn", "dqn", "rainbow", "iql", "factored"),
+        dueling=False,
+        online_n_step=_MULTI_STEP,
+    ),
+    "continuous": _Defaults(("td3", "sac", "ddpg", "iql"), dueling=False, online_n_step=1),
 }
 
 
@@ -63,6 +74,9 @@ class Recipe(BaseModel, frozen=True):
     cql_weight: float = 0.1
     bcq_threshold: float = 0.3
     bc_weight: float = 0.02
+    expectile: float = 0.7
+    iql_temperature: float = 0.03
+    group_lasso: float = 0.0
 
     @property
     def name(self) -> str:
@@ -83,8 +97,13 @@ class Recipe(BaseModel, frozen=True):
         return {"bcq": self.bcq_threshold, "bc": 1.0}.get(self.safeguard)
 
     @property
+    def format_version(self) -> int:
+        """The oldest version of a run that can hold this recipe."""
+        return 2 if self.algorithm in _OFFLINE_ONLY else 1
+
+    @property
     def _is_actor_critic(self) -> bool:
-        return self.algorithm in _BY_SPACE["continuous"].algorithms
+        return self.algorithm in ("td3", "sac", "ddpg")
 
 
 def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
@@ -101,8 +120,9 @@ def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
 
 def make_recipe(settings: Settings, space: ActionSpace, **defaults: Any) -> Recipe:
     """The algorithm's defaults, overridden by the caller's, overridden by the settings."""
-    algorithm = choose_algorithm(settings, space)
-    values: dict[str, Any] = {"algorithm": algorithm, "dueling": _BY_SPACE[space.kind].dueling}
+    algorithm = defaults.get("algorithm") or choose_algorithm(settings, space)
+    dueling = _BY_SPACE[space.kind].dueling and algorithm != "factored"
+    values: dict[str, Any] = {"algorithm": algorithm, "dueling": dueling}
     if algorithm == "rainbow":
         values |= {"head": "c51", "prioritized": True}
     values |= defaults | _fixed_by(settings)
@@ -144,43 +164,103 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
     """The recipes to try on `rows` training rows. Without evidence, the first is preferred."""
     if settings.network.noisy:
         raise InputError("network.noisy explores an environment, so it needs `train --online`.")
-    space = sample.schema.action_space
-    steps = int(np.clip(40 * rows // settings.training.batch_size, 2000, 10_000))
-    common: dict[str, Any] = {"steps": steps}
-    tabular = states_recur(sample)
-    if not tabular:  # the fewer the rows, the sooner a network overfits
-        common["weight_decay"] = float(np.clip(20_000 / rows, 0.05, 3.0))
+    space, tabular = sample.schema.action_space, states_recur(sample)
+    algorithm = choose_algorithm(settings, space)
+    recipes = {}
+    variants = _variants(settings, sample, algorithm, tabular)
+    for variant in variants:
+        variant = {"algorithm": algorithm, "n_step": 1} | variant
+        sized = size_defaults(settings, Recipe(**variant), rows, tabular)
+        # Beside the factored learner, Q-learning wins only by a gain that a short run shows too.
+        if variants[0].get("algorithm") == "factored" != variant["algorithm"]:
+            sized["steps"] = max(2000, sized["steps"] // 4)
+        recipe = make_recipe(settings, space, **sized | variant)
+        recipes[recipe.name] = recipe
+    return list(recipes.values())
+
+
+def _variants(
+    settings: Settings, sample: Episodes, algorithm: str, tabular: bool
+) -> list[dict[str, Any]]:
+    """How the recipes differ, the preferred one first."""
+    factored = {"algorithm": "factored", "learning_rate": 3e-3}
+    if algorithm in _OFFLINE_ONLY:  # neither needs a safeguard
+        return [factored] if algorithm == "factored" else [{}]
     sequential = bool((sample.next_state >= 0).any())
     variants: list[dict[str, Any]]
-    if space.finite:
+    if sample.schema.action_space.finite:
         if not sequential:
             variants = [{"n_step": 1}]
         elif tabular:
             variants = [{"n_step": 1}, {"n_step": _MULTI_STEP}]
-        else:  # a multi-step policy leaves the logged states, where a smoother network errs less
-            weight_decay = float(np.clip(80_000 / rows, 0.05, 3.0))
-            variants = [{"n_step": _MULTI_STEP, "weight_decay": weight_decay}, {"n_step": 1}]
+        else:
+            variants = [{"n_step": _MULTI_STEP}, {"n_step": 1}]
+        if _suits_factored(settings, sample, sequential):
+            return [factored, *variants]
         conservative = variants[0] | {"safeguard": "bcq"}
     else:
-        safeguard = "cql" if settings.algorithm == "sac" else "bc"
+        safeguard = "cql" if algorithm == "sac" else "bc"
         variants = [{"safeguard": safeguard, "cql_weight": 0.02, "bc_weight": 0.02}]
         conservative = {"safeguard": safeguard, "cql_weight": 1.0, "bc_weight": 1.0}
     narrow = behavior_policy_is_narrow(sample)
     if narrow is None:
-        variants.append(conservative)
-    elif narrow:
-        variants.insert(0, conservative)
-    recipes = (make_recipe(settings, space, **common | variant) for variant in variants)
-    return list({recipe.name: recipe for recipe in recipes}.values())
+        return [*variants, conservative]
+    return [conservative, *variants] if narrow else variants
+
+
+def _suits_factored(settings: Settings, sample: Episodes, sequential: bool) -> bool:
+    """Whether the logs record exploration that is scarce or, in one-step logs, uneven."""
+    if asks_for_dqn(settings) or len(sample.schema.actions) > _MAX_FACTORED_ACTIONS:
+        return False
+    randomized = sample.propensity < 1
+    if np.isfinite(sample.propensity).mean() < 0.5 or not randomized.any():
+        return False
+    if sequential:
+        return bool(behavior_policy_is_narrow(sample))
+    assert sample.choices is not None
+    candidates = np.diff(sample.choices.offsets)[: sample.rows]
+    return not np.allclose((sample.propensity * candidates)[randomized], 1, atol=0.05)
+
+
+def asks_for_dqn(settings: Settings) -> bool:
+    """Whether the settings name another algorithm than the factored one, or a switch of DQN."""
+    if settings.algorithm != "auto":
+        return settings.algorithm != "factored"
+    return not _fixed_by(settings).keys().isdisjoint(_DQN_SWITCHES)
+
+
+def size_defaults(settings: Settings, recipe: Recipe, rows: int, tabular: bool) -> dict[str, Any]:
+    """The steps and the weight decay that suit this algorithm and n-step window on so many rows."""
+    epoch = rows / settings.training.batch_size
+    if recipe.algorithm == "factored":  # its regressions do the rest, and read every row
+        steps, overfitting_rows = max(np.clip(8 * epoch, 1000, 2500), epoch), 150_000
+    else:
+        steps, overfitting_rows = max(np.clip(40 * epoch, 2000, 10_000), 2 * epoch), 20_000
+        is_finite = recipe.algorithm not in _BY_SPACE["continuous"].algorithms
+        # A multi-step policy leaves the logged states, where a smoother network errs less.
+        if is_finite and (settings.training.n_step or recipe.n_step) > 1:
+            overfitting_rows = 80_000
+    weight_decay = 0.05 if tabular else float(np.clip(overfitting_rows / rows, 0.05, 3.0))
+    sized = {"steps": int(steps), "weight_decay": weight_decay}
+    if recipe.algorithm == "factored" and not tabular:  # as large as the noise in a gradient
+        sized["group_lasso"] = rows**-0.5
+    return sized
 
 
 def online_recipe(settings: Settings, space: ActionSpace, earlier: Recipe | None) -> Recipe:
     """Recent transitions come from the policy itself, so multi-step returns have little bias."""
-    n_step = _BY_SPACE[space.kind].online_n_step
-    defaults = {"steps": 20_000, "n_step": n_step, "weight_decay": 0.05}
-    if earlier:
-        return warm_start_recipe(earlier, settings, space, **defaults, learning_rate=3e-4)
-    return make_recipe(settings, space, **defaults, noisy=settings.algorithm == "rainbow")
+    if settings.algorithm in _OFFLINE_ONLY:
+        raise InputError(
+            f"algorithm={settings.algorithm} learns only from logs. Remove that setting, or use "
+            "`train --offline`."
+        )
+    by_space = _BY_SPACE[space.kind]
+    defaults = {"steps": 20_000, "n_step": by_space.online_n_step, "weight_decay": 0.05}
+    if earlier is None:
+        return make_recipe(settings, space, **defaults, noisy=settings.algorithm == "rainbow")
+    if earlier.algorithm == "iql":  # its Q-network, or actor and critics, are those of the default
+        earlier = earlier.model_copy(update={"algorithm": by_space.algorithms[0]})
+    return warm_start_recipe(earlier, settings, space, **defaults, learning_rate=3e-4)
 
 
 def states_recur(sample: Episodes) -> bool:
@@ -237,6 +317,18 @@ def _check_compatible(recipe: Recipe, space: ActionSpace) -> None:
         if misapplied:
             raise InputError(
                 f"The setting {key} does not apply to {space.kind} actions. Remove it."
+            )
+    if recipe.algorithm in _OFFLINE_ONLY:
+        is_set = {
+            "network.dueling": recipe.dueling and recipe.algorithm == "factored",
+            "network.head": recipe.head != "scalar",
+            "training.safeguard": recipe.safeguard != "none",
+            "training.target": recipe.target != "max",
+            "training.prioritized": recipe.prioritized and recipe.algorithm == "factored",
+        }
+        if key := next((key for key, misapplied in is_set.items() if misapplied), ""):
+            raise InputError(
+                f"The setting {key} does not apply to algorithm={recipe.algorithm}. Remove it."
             )
     if recipe.head == "scalar" and recipe.atoms != 1:
         raise InputError("network.atoms needs a distributional network.head: c51, qr or iqn.")

@@ -59,6 +59,13 @@ def _default_space(settings: Settings, actions: ActionSpace, manifest: Manifest)
         "training.weight_decay": Range(low=0.01, high=3.0, log=True),
         "network.hidden": [[64, 64], [32, 32], [128, 128]],
     }
+    if settings.algorithm == "iql":
+        return space | {
+            "training.expectile": Range(low=0.5, high=0.9),
+            "training.iql_temperature": Range(low=0.003, high=0.3, log=True),
+        }
+    if settings.algorithm == "factored":
+        return space
     if not actions.finite:
         weight = "training.cql_weight" if settings.algorithm == "sac" else "training.bc_weight"
         return space | {weight: Range(low=0.003, high=1.0, log=True)}

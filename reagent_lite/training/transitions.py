@@ -11,6 +11,7 @@ from torch import Tensor
 from reagent_lite.arrays import Bools, Floats, Ints, owners_of
 from reagent_lite.data.actions import Continuous, Parametric
 from reagent_lite.data.episodes import Episodes
+from reagent_lite.training.embeddings import state_folds
 from reagent_lite.training.history import WindowTable, concatenate_windows, normalize_episodes
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import ValueScale
@@ -65,6 +66,10 @@ class TransitionTable:
     """[R]"""
     sample_weight: Tensor | None = None
     """[R], for down-sampled logs. Its mean over all the training rows is 1."""
+    propensity: Tensor | None = None
+    """[R], for the factored learner."""
+    fold: Tensor | None = None
+    """[R], likewise: the cross-fitting fold of the row's unit."""
 
     def __len__(self) -> int:
         return len(self.start)
@@ -126,6 +131,10 @@ def make_table(
     sample_weight = None
     if (weights := episodes.row_weight) is not None:
         sample_weight = torch.from_numpy(weights[start] / mean_sample_weight).float()
+    propensity = fold = None
+    if recipe.algorithm == "factored":
+        propensity = torch.from_numpy(episodes.propensity[start]).float()
+        fold = state_folds(episodes)[start].to(torch.uint8)
     return TransitionTable(
         observations,
         action,
@@ -134,6 +143,8 @@ def make_table(
         torch.from_numpy(scaled_reward).float(),
         torch.from_numpy(discount).float(),
         sample_weight,
+        propensity,
+        fold,
     )
 
 
@@ -169,7 +180,6 @@ def concatenate(tables: Sequence[TransitionTable]) -> TransitionTable:
         starts.append(table.start + shift)
         ends.append(table.end + shift)
         shift += len(table.observations.state)
-    weights = [table.sample_weight for table in tables if table.sample_weight is not None]
     observations = _concatenate_observations([table.observations for table in tables])
     windows = concatenate_windows([table.observations.windows for table in tables])
     return TransitionTable(
@@ -179,8 +189,15 @@ def concatenate(tables: Sequence[TransitionTable]) -> TransitionTable:
         torch.cat(ends),
         torch.cat([table.reward for table in tables]),
         torch.cat([table.discount for table in tables]),
-        torch.cat(weights) if weights else None,
+        _concatenate_optional([table.sample_weight for table in tables]),
+        _concatenate_optional([table.propensity for table in tables]),
+        _concatenate_optional([table.fold for table in tables]),
     )
+
+
+def _concatenate_optional(columns: Sequence[Tensor | None]) -> Tensor | None:
+    present = [column for column in columns if column is not None]
+    return torch.cat(present) if present else None
 
 
 def _concatenate_observations(tables: Sequence[ObservationTable]) -> ObservationTable:

@@ -199,6 +199,7 @@ def test_selection_by_weights():
     scores = scores_of(MDP, BEHAVIOR, [WORSE, BEHAVIOR, BETTER], 4000)
     assert choose(scores) == 2
     assert choose([scores[0], Score(None, None), scores[2]]) == 2
+    assert choose([Score(None, None), scores[0]]) == 1  # the preferred one has no score
     assert scores[2].low < MDP.value(BETTER, GAMMA) < 2 * scores[2].value - scores[2].low + 0.1
 
 
@@ -222,7 +223,7 @@ def test_selection_on_expert_logs_does_not_favor_a_policy_that_leaves_them(skill
     scores = score_policies(arrays, validation, policies, normalization, load_settings())
     assert scores[0].value == approx(100, rel=0.05)
     assert choose(scores) == 0
-    assert scores[1].low is None if skill < 0.9 else scores[1].low < scores[0].low - 1
+    assert scores[1].low < scores[0].low - 1
 
 
 def test_selection_keeps_the_first_without_evidence():

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from reagent_lite.arrays import offsets_of
 from reagent_lite.data.choices import Choices
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.encode import encode_features
@@ -77,12 +78,13 @@ def ledge_q_values(run):
     """[states, actions]: what the run's last checkpoint has learned; -inf where masked."""
     policy = run.policy(last_checkpoint(run))
     schema = policy.inputs.schema
-    states, actions = np.nonzero(LEDGE.mask)
-    encoded = encode_features(pa.array([{"state": s} for s in states]), schema.state_features)
+    _, actions = np.nonzero(LEDGE.mask)
+    encoded = encode_features(pa.array([{"state": s} for s in range(3)]), schema.state_features)
     if schema.action_features:
         actions = encode_features(pa.array([{"id": a} for a in actions]), schema.action_features)
     q_values = np.full(LEDGE.mask.shape, -np.inf)
-    q_values[LEDGE.mask] = policy.outputs(encoded, Choices(np.arange(len(states) + 1), actions))[0]
+    choices = Choices(offsets_of(LEDGE.mask.sum(1)), actions)
+    q_values[LEDGE.mask] = policy.outputs(encoded, choices)[0]
     return q_values
 
 

@@ -44,6 +44,11 @@ ALGORITHMS = {
         "parametric",
         ONE | {"algorithm": "rainbow", "training.safeguard": "bcq"},
     ),
+    "factored": ("discrete", {"algorithm": "factored"}),
+    "parametric-factored": ("parametric", {"algorithm": "factored"}),
+    "iql": ("discrete", {"algorithm": "iql", "training.expectile": 0.95}),
+    "parametric-iql": ("parametric", {"algorithm": "iql", "training.expectile": 0.5}),
+    "continuous-iql": ("continuous", {"algorithm": "iql", "training.expectile": 0.9}),
     "td3": ("continuous", {"algorithm": "td3"}),
     "ddpg": ("continuous", {"algorithm": "ddpg"}),
     "sac": ("continuous", {"algorithm": "sac"}),
@@ -57,7 +62,12 @@ NOT_OPTIMAL = {
     "sarsa": [0.8 * (0.6 * 5 + 0.4 * 0.8 * LAST_STATE), 0.8 * LAST_STATE],
     "bc": [0.8 * 5, 0.8 * 1],  # the values of always cashing out next
     "rainbow": [0.8 * (0.6 * 5 + 0.4 * 0.8 * 10), 0.8 * LAST_STATE],  # two logged steps, then max
+    # The 0.95 expectiles of the next state's Q-values, under the behavior policy.
+    "iql": [0.8 * 6.73, 0.8 * 8.59],
 }
+NOT_OPTIMAL |= dict.fromkeys(
+    ["factored", "parametric-factored", "parametric-iql"], NOT_OPTIMAL["sarsa"]
+)
 FINITE = [name for name, (kind, _) in ALGORITHMS.items() if kind != "continuous"]
 
 
@@ -111,6 +121,8 @@ def test_the_served_policy_is_near_the_optimum(case):
 @pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_weights(case, datasets, tmp_path):
     kind, unbroken = case
+    if unbroken.plan.settings.algorithm == "factored":
+        pytest.skip("it has no early checkpoint to be interrupted at; see test_factored.py")
 
     run = create_run(tmp_path, datasets[kind], unbroken.plan.settings, ProcessGroup())
     with pytest.raises(KeyboardInterrupt):

@@ -196,7 +196,8 @@ def test_recipes_cover_what_the_settings_leave_open(datasets, tmp_path):
     assert names(datasets["discrete"]) == ["dqn-1step", "dqn-4step"]
     assert names(datasets["discrete"], n_step=2) == ["dqn-2step"]
     narrow = prepare(MDP.logs(MDP.best_policy(GAMMA, 0.1), rows=2000), tmp_path)
-    assert names(narrow) == ["dqn-1step-bcq", "dqn-1step", "dqn-4step"]
+    assert names(narrow) == ["factored-1step", "dqn-1step", "dqn-4step"]
+    assert names(narrow, double=False) == ["dqn-1step-bcq", "dqn-1step", "dqn-4step"]
     assert names(narrow, safeguard="cql", n_step=3) == ["dqn-3step-cql"]
 
 

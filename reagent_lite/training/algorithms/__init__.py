@@ -5,6 +5,8 @@ from typing import Any
 
 from reagent_lite.training.algorithms.base import Algorithm
 from reagent_lite.training.algorithms.dqn import DQN
+from reagent_lite.training.algorithms.factored import Factored
+from reagent_lite.training.algorithms.iql import IQL
 from reagent_lite.training.algorithms.sac import SAC
 from reagent_lite.training.algorithms.td3 import TD3
 from reagent_lite.training.encoder import EncoderFactory
@@ -21,6 +23,8 @@ _CLASSES: dict[str, Callable[..., Algorithm[Any]]] = {
     "td3": TD3,
     "ddpg": TD3,
     "sac": SAC,
+    "iql": IQL,
+    "factored": Factored,
 }
 
 

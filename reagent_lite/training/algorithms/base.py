@@ -2,15 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from reagent_lite.training import losses
 from reagent_lite.training.batch import Batch, Observations
-from reagent_lite.training.networks import Network
+from reagent_lite.training.distributed import ProcessGroup
+from reagent_lite.training.networks import ActorCritic, Network
 from reagent_lite.training.recipes import Recipe
+from reagent_lite.training.transitions import TransitionTable
 
 NetworkT = TypeVar("NetworkT", bound=Network)
+ActorCriticT = TypeVar("ActorCriticT", bound=ActorCritic)
 
 
 class Loss(NamedTuple):
@@ -25,6 +30,9 @@ class Algorithm(nn.Module, ABC, Generic[NetworkT]):
 
     The target network is also the policy that is exported.
     """
+
+    has_early_checkpoints = True
+    """Whether the target network is a policy before the last update."""
 
     def __init__(self, network: NetworkT, recipe: Recipe) -> None:
         super().__init__()
@@ -43,3 +51,32 @@ class Algorithm(nn.Module, ABC, Generic[NetworkT]):
     @abstractmethod
     def state_value(self, observations: Observations) -> Tensor:
         """[B]: the target network's value of its own action, for the divergence check."""
+
+    def start(self, table: TransitionTable, group: ProcessGroup) -> None:
+        """Look at the first rows before the first update. Most algorithms have no need to."""
+
+    def finish(
+        self, resident: TransitionTable, tables: Iterable[TransitionTable], group: ProcessGroup
+    ) -> None:
+        """Complete the target network after the last update. Most algorithms have nothing to do.
+
+        Args:
+            resident: The rows that are in memory.
+            tables: All of this rank's rows, read as they are asked for.
+            group: The ranks, all of which make this call.
+        """
+
+
+class ActorCriticAlgorithm(Algorithm[ActorCriticT]):
+    """What TD3 and SAC share: the critics' loss, and the actor's value."""
+
+    def critic_loss(self, features: Tensor, logged_action: Tensor, bellman_target: Tensor) -> Loss:
+        q_values = self.online.q(features, logged_action)
+        td = losses.squared_error(q_values, bellman_target)
+        if self.recipe.safeguard != "cql":
+            return Loss(td, td)
+        penalty = losses.sampled_cql_penalty(q_values, self.online.q_of_sampled_actions(features))
+        return Loss(td + self.recipe.cql_weight * penalty, td)
+
+    def state_value(self, observations: Observations) -> Tensor:
+        return self.target.greedy_value(self.target.encode(observations.state))

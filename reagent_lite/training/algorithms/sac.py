@@ -7,8 +7,8 @@ optimizer serve the actor, the critics and the temperature.
 from torch import Tensor
 
 from reagent_lite.training import losses
-from reagent_lite.training.algorithms.base import Algorithm, Loss
-from reagent_lite.training.batch import Batch, Observations
+from reagent_lite.training.algorithms.base import ActorCriticAlgorithm, Loss
+from reagent_lite.training.batch import Batch
 from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.networks import GaussianActorCritic
@@ -16,7 +16,7 @@ from reagent_lite.training.plan import ValueScale
 from reagent_lite.training.recipes import Recipe
 
 
-class SAC(Algorithm[GaussianActorCritic]):
+class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
     def __init__(
         self, inputs: Inputs, recipe: Recipe, scale: ValueScale, encoder: EncoderFactory | None
     ) -> None:
@@ -34,11 +34,7 @@ class SAC(Algorithm[GaussianActorCritic]):
     def loss(self, batch: Batch, bellman_target: Tensor, step: int) -> Loss:
         state, logged_action = batch.observations.state, batch.action
         features = self.online.encode(state, training=True)
-        q_values = self.online.q(features, logged_action)
-        total = td = losses.squared_error(q_values, bellman_target)
-        if self.recipe.safeguard == "cql":
-            sampled_q = self.online.q_of_sampled_actions(features)
-            total = total + self.recipe.cql_weight * losses.sampled_cql_penalty(q_values, sampled_q)
+        total, td = self.critic_loss(features, logged_action, bellman_target)
         # Only the critics train a custom encoder, as in SAC+AE (Yarats et al. 2021).
         return Loss(total + self._actor_loss(state, features.detach(), logged_action), td)
 
@@ -53,6 +49,3 @@ class SAC(Algorithm[GaussianActorCritic]):
             distance = losses.behavior_cloning_loss(action, logged_action)
             loss = loss + self.recipe.bc_weight * distance
         return loss - self.target.q(self.target.encode(state), action).amin(1)
-
-    def state_value(self, observations: Observations) -> Tensor:
-        return self.target.greedy_value(self.target.encode(observations.state))

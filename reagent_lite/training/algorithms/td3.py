@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from reagent_lite.training import losses
-from reagent_lite.training.algorithms.base import Algorithm, Loss
-from reagent_lite.training.batch import Batch, Observations
+from reagent_lite.training.algorithms.base import ActorCriticAlgorithm, Loss
+from reagent_lite.training.batch import Batch
 from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.networks import ActorCritic
@@ -20,7 +20,7 @@ _SMOOTHING_NOISE, _SMOOTHING_CLIP = 0.2, 0.5
 _SATURATION_WEIGHT = 0.01
 
 
-class TD3(Algorithm[ActorCritic]):
+class TD3(ActorCriticAlgorithm[ActorCritic]):
     def __init__(
         self, inputs: Inputs, recipe: Recipe, scale: ValueScale, encoder: EncoderFactory | None
     ) -> None:
@@ -43,11 +43,7 @@ class TD3(Algorithm[ActorCritic]):
     def loss(self, batch: Batch, bellman_target: Tensor, step: int) -> Loss:
         state, logged_action = batch.observations.state, batch.action
         features = self.online.encode(state, training=True)
-        q_values = self.online.q(features, logged_action)
-        total = td = losses.squared_error(q_values, bellman_target)
-        if self.recipe.safeguard == "cql":
-            sampled_q = self.online.q_of_sampled_actions(features)
-            total = total + self.recipe.cql_weight * losses.sampled_cql_penalty(q_values, sampled_q)
+        total, td = self.critic_loss(features, logged_action, bellman_target)
         if step % self._actor_interval == 0:
             # Only the critics train a custom encoder, as in SAC+AE (Yarats et al. 2021).
             total = total + self._actor_loss(state, features.detach(), logged_action)
@@ -61,6 +57,3 @@ class TD3(Algorithm[ActorCritic]):
             distance = losses.behavior_cloning_loss(action, logged_action)
             loss = loss + self.recipe.bc_weight * distance
         return loss - self.target.q(self.target.encode(state), action).amin(1)
-
-    def state_value(self, observations: Observations) -> Tensor:
-        return self.target.greedy_value(self.target.encode(observations.state))
