@@ -33,6 +33,8 @@ NULL = {
     ),
     "feedback after 1 day, against 4": World(rewards=clicks, mean=0.3, delay_days=(4, 1)),
     "an advance that the last of 4 steps pays back": World(1500, steps=4, advance=3),
+    "a fifth of the control's feedback is lost": World(lost=0.2),
+    "episodes that outlast the test": World(400, steps=70, user_spread=1),
 }
 POWER = {
     "normal rewards, n = 200": (World(200), 0.5),
@@ -142,9 +144,9 @@ def harm_rows(trials: int) -> Iterator[list[object]]:
 
 
 PARTS = {
-    "null": (null_rows, 125, ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"]),
-    "power": (power_rows, 150, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
-    "harm": (harm_rows, 100, ["harm", "trials", "rolled back", "ever raised", "units exposed"]),
+    "null": (null_rows, 100, ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"]),
+    "power": (power_rows, 100, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
+    "harm": (harm_rows, 50, ["harm", "trials", "rolled back", "ever raised", "units exposed"]),
     "drift": (drift_rows, 100, ["requests", "trials", "any false alarm", "shift found"]),
 }
 

@@ -47,6 +47,8 @@ class World:
     """The standard deviation of the users' own means, which a feature shows."""
     delay_days: tuple[float, float] = (0.0, 0.0)
     """The mean delay of the feedback in the control and the candidate. A reward of 0 gets none."""
+    lost: float = 0.0
+    """The share of the control's feedback that never comes."""
     steps: int = 1
     """In an episode, half a day apart."""
     advance: float = 0.0
@@ -72,6 +74,7 @@ class LiveTest:
         self._hash = rng.random(world.episodes)[self._unit]
         self._level = rng.normal(size=world.episodes)[self._unit]
         self._delay = rng.exponential(DAY, len(time))
+        self._is_lost = rng.random(len(time)) < world.lost
         self._share = np.zeros(len(time))
         self.set_share(share, 0.0)
 
@@ -87,6 +90,7 @@ class LiveTest:
         mean -= world.advance * took_advance * (self._step == world.steps - 1)
         reward = world.rewards(np.random.default_rng([self._seed, 1]), mean)
         delay = self._delay * np.where(treated, world.delay_days[1], world.delay_days[0])
+        is_sent = (reward != 0) & (treated | ~self._is_lost)
         self._all = Traffic(
             now=np.inf,
             time=self._time,
@@ -96,7 +100,7 @@ class LiveTest:
             share=self._share.copy(),
             reward=reward,
             ends_episode=self._step == world.steps - 1,
-            feedback_time=np.where(reward != 0, self._time + delay, np.nan),
+            feedback_time=np.where(is_sent, self._time + delay, np.nan),
             features=np.digitize(self._level, np.linspace(-2, 2, 11)).astype(np.uint8)[:, None],
         )
 

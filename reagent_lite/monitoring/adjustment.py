@@ -9,7 +9,7 @@ the bar at every look.
 import numpy as np
 
 from reagent_lite.arrays import Bools, Codes, Floats, Ints
-from reagent_lite.monitoring.traffic import Traffic
+from reagent_lite.monitoring.traffic import Traffic, first_of_each
 from reagent_lite.monitoring.trials import Trials
 
 _FOLDS, _SWEEPS, _BINS = 5, 2, 12
@@ -25,7 +25,8 @@ def covariates_of(traffic: Traffic, trials: Trials, earlier_reward: Floats | Non
     start = traffic.time[trials.first_row]
     earned = np.zeros(len(trials)) if earlier_reward is None else earlier_reward[trials.unit]
     known_at = np.fmax(traffic.time, traffic.feedback_time)
-    for share in np.unique(trials.share[trials.probability < trials.share]):
+    has_past = first_of_each(traffic.unit)[trials.unit] < trials.first_row
+    for share in np.unique(trials.share[has_past]):
         returning = trials.share == share
         assigned_at = np.full(traffic.units, -np.inf)
         assigned_at[trials.unit[returning]] = start[returning]

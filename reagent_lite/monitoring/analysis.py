@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reagent_lite.arrays import Codes, Floats
+from reagent_lite.arrays import Bools, Codes, Floats
 from reagent_lite.cpe.report import Interval
 from reagent_lite.monitoring import adjustment
 from reagent_lite.monitoring.lift import Contrast, Design
@@ -54,9 +54,9 @@ class Analysis:
         self.assigned = find_trials(traffic)
         """Every trial, also those that are too young to be counted."""
         self.maturity = Maturity(np.ones(len(traffic), dtype=bool))
+        self.signals, self.window = limited_signals(traffic, settings), settings.feedback.window
         if len(traffic):
-            signals, window = limited_signals(traffic, settings), settings.feedback.window
-            self.maturity = find_mature(traffic, signals, window, self._earlier.waits)
+            self.maturity = find_mature(traffic, self.signals, self.window, self._earlier.waits)
         self.trials = self.assigned.take(self.maturity.counted[self.assigned.first_row])
         self._decisions = self.trials.totals(self.maturity.counted.astype(np.float64))
         self.design = Design(self.trials, self._decisions)
@@ -93,10 +93,9 @@ class Analysis:
             return design, None
         return design, design.contrast(self.reward.outcome[kept], self.reward.predicted[kept])
 
-    def late_lift(self, measurement: Measurement, lag: Floats) -> float:
-        """The lift in only those amounts that came after over half of the test's length."""
-        is_late = lag > (self.traffic.now - self.traffic.time[0]) / 2
-        return self.design.contrast(self.trials.totals(measurement.values * is_late)).lift.value
+    def part_of(self, measurement: Measurement, decisions: Bools) -> Contrast:
+        """The arms in only the amounts of these decisions."""
+        return self.design.contrast(self.trials.totals(measurement.values * decisions))
 
     @cached_property
     def episodes_per_unit(self) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.data.delays import Arrivals, Cohorts, DelayCurve, fit_delay_curve
 from reagent_lite.monitoring.traffic import Traffic, sum_of_each
+from reagent_lite.serving.deployment import ArmName
 
 UPLOAD_SECONDS = 300.0
 """Delays below this may be those of a client that sends a batch of feedback, not of the outcome."""
@@ -21,6 +22,7 @@ UPLOAD_SECONDS = 300.0
 _COMPLETE = 0.99  # the share of the reward that is waited for
 _BINS_PER_DOUBLING = 16
 _MIN_OLDEST = 20
+_FEW_OPEN, _MOSTLY_OPEN = 0.1, 0.5  # shares of an arm's oldest items
 _NEGLIGIBLE_EVENTS = 2.0
 
 
@@ -38,6 +40,8 @@ class Cutoff:
     """What began after this is too young."""
     is_open_ended: bool = False
     """Rewards still come for the oldest, so the log cannot show how long to wait."""
+    running_arm: ArmName | None = None
+    """The arm whose counted episodes mostly go on, if the other's have all but ended."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +77,25 @@ def find_mature(
         feedback = Cutoff(traffic.now - window)
     else:
         decisions = _decisions(traffic, signals)
-        # A client that reports rewards of 0 means to report on every decision.
-        reports_all = bool(np.any(decisions.is_closed & ~np.any(signals, axis=0)))
-        feedback = _cutoff(
-            decisions, earlier.feedback, usually_closes=reports_all, waits=not _is_upload(decisions)
-        )
+        by_flags = _cutoff_by_flags(decisions) if _may_report_all(traffic, signals) else None
+        feedback = _cutoff(decisions, earlier.feedback, by_flags, waits=not _is_upload(decisions))
     # Episodes can be followed only for as long as there are two arms.
-    randomized = traffic.time[(traffic.share > 0) & (traffic.share < 1)]
-    end = traffic.now if traffic.share[-1] not in (0, 1) else randomized.max(initial=-math.inf)
-    accrual = _episodes(traffic, signals, min(feedback.time, end))
-    episodes = _cutoff(accrual, earlier.episode, usually_closes=True)
+    accrual = _episodes(traffic, signals, min(feedback.time, traffic.randomized_span[1]))
+    by_flags = _cutoff_by_flags(accrual, may_run_on=True)
+    if by_flags and by_flags.running_arm:
+        episodes = by_flags
+    else:
+        episodes = _cutoff(accrual, earlier.episode, by_flags)
     counted = (traffic.time <= feedback.time) & (accrual.start <= episodes.time)[traffic.episode]
     return Maturity(counted, feedback, episodes)
+
+
+def expects_all_feedback(traffic: Traffic, signals: Sequence[Floats]) -> bool:
+    """Whether the client seems to report on every decision, and not only on what happened."""
+    answered = np.isfinite(traffic.feedback_time)
+    arms = (~answered[arm] for arm in (traffic.is_candidate, ~traffic.is_candidate))
+    is_complete = any(len(arm) >= _MIN_OLDEST and _abandoned(arm) <= _FEW_OPEN for arm in arms)
+    return is_complete and _may_report_all(traffic, signals)
 
 
 def measure_waits(traffic: Traffic, signals: Sequence[Floats]) -> Waits:
@@ -95,6 +106,15 @@ def measure_waits(traffic: Traffic, signals: Sequence[Floats]) -> Waits:
         wait = max((curve.quantile(_COMPLETE) for curve in curves), default=0.0)
         waits.append(wait if UPLOAD_SECONDS < wait <= _longest_wait(accrual) else 0.0)
     return Waits(*waits)
+
+
+def _may_report_all(traffic: Traffic, signals: Sequence[Floats]) -> bool:
+    """False if all feedback is of one amount other than 0, as where only clicks are reported."""
+    answered = np.isfinite(traffic.feedback_time)
+    if not answered.any():
+        return False
+    reports_zeros = np.any(answered & ~np.any(signals, axis=0))
+    return bool(reports_zeros or np.ptp(traffic.reward[answered]) > 0)
 
 
 def _decisions(traffic: Traffic, signals: Sequence[Floats]) -> _Accrual:
@@ -116,20 +136,31 @@ def _episodes(traffic: Traffic, signals: Sequence[Floats], now: float) -> _Accru
         now=now,
         start=traffic.time[first],
         is_candidate=traffic.is_candidate[first],
-        is_closed=traffic.ends_episode[last] & seen[last],
+        is_closed=(traffic.ends_episode[last] | _has_full_length(traffic)) & seen[last],
         item=traffic.episode[seen],
         lag=(traffic.time - traffic.time[first][traffic.episode])[seen],
         signals=[signal[seen] for signal in signals],
     )
 
 
+def _has_full_length(traffic: Traffic) -> Bools:
+    """[episodes]: those that have reached a length at which episodes are seen to stop unmarked.
+
+    That is the greatest length, if many have it and have since missed two steps while others acted.
+    """
+    steps = np.bincount(traffic.episode)
+    is_longest = (steps == steps.max()) & (steps > 1)
+    first, last = (traffic.time[row[is_longest]] for row in (traffic.first_rows, traffic.last_rows))
+    has_stopped = traffic.time[-1] - last > 2 * (last - first) / (steps[is_longest] - 1)
+    return np.asarray(is_longest & (has_stopped.sum() >= _MIN_OLDEST))
+
+
 def _cutoff(
-    accrual: _Accrual, earlier_wait: float, *, usually_closes: bool, waits: bool = True
+    accrual: _Accrual, earlier_wait: float, by_flags: Cutoff | None, *, waits: bool = True
 ) -> Cutoff:
     is_open = ~accrual.is_closed & (accrual.start <= accrual.now)
     if not is_open.any():
         return Cutoff()
-    by_flags = _cutoff_by_flags(accrual) if usually_closes else None
     curves = _curves(accrual)
     wait = max((curve.quantile(_COMPLETE) for curve in curves), default=0.0)
     is_unknown = wait > _longest_wait(accrual)
@@ -139,7 +170,7 @@ def _cutoff(
     young = accrual.start[is_open & (accrual.start > accrual.now - max(wait, earlier_wait))]
     by_age = np.nextafter(young.min(), -math.inf) if len(young) else math.inf
     if by_flags is not None:
-        return Cutoff(min(by_age, by_flags))
+        return Cutoff(min(by_age, by_flags.time))
     return Cutoff(by_age, is_open_ended=is_unknown and not earlier_wait)
 
 
@@ -160,27 +191,40 @@ def _longest_wait(accrual: _Accrual) -> float:
     return float(accrual.now - accrual.start.min()) / 2
 
 
-def _cutoff_by_flags(accrual: _Accrual) -> float | None:
-    """When open items begin to pile up. None unless nearly all of an arm's oldest are closed."""
-    arms = []
-    for arm in (accrual.is_candidate, ~accrual.is_candidate):
-        items = np.flatnonzero(arm & (accrual.start <= accrual.now))
+def _cutoff_by_flags(accrual: _Accrual, *, may_run_on: bool = False) -> Cutoff | None:
+    """When open items begin to pile up. None unless nearly all of an arm's oldest are closed.
+
+    An arm with most of its oldest open is the slower one, so that nothing is old enough. But with
+    `may_run_on` it is not waited for: one policy's episodes may outlast the other's without end.
+    """
+    arms: dict[ArmName, tuple[Floats, Bools, float]] = {}
+    names: tuple[ArmName, ArmName] = "control", "candidate"
+    for name in names:
+        in_arm = accrual.is_candidate == (name == "candidate")
+        items = np.flatnonzero(in_arm & (accrual.start <= accrual.now))
         items = items[np.argsort(accrual.start[items], kind="stable")]
         if len(items) >= _MIN_OLDEST:
             is_open = ~accrual.is_closed[items]
-            oldest = is_open[: max(len(items) // 5, _MIN_OLDEST)]
-            arms.append((accrual.start[items], is_open, oldest.mean()))
-    if not any(abandoned <= 0.1 for _, _, abandoned in arms):
+            arms[name] = accrual.start[items], is_open, _abandoned(is_open)
+    if not any(abandoned <= _FEW_OPEN for _, _, abandoned in arms.values()):
         return None
-    cutoff = math.inf
-    for start, is_open, abandoned in arms:
-        # Some stay open for good. An arm with most of its oldest open is just the slower one.
-        usual = 0.02 + (1.5 * abandoned if abandoned < 0.5 else 0.0)
+    cutoff, running_arm = math.inf, None
+    for name, (start, is_open, abandoned) in arms.items():
+        if may_run_on and abandoned >= _MOSTLY_OPEN:
+            running_arm = name
+            continue
+        usual = 0.02 + (1.5 * abandoned if abandoned < _MOSTLY_OPEN else 0.0)  # open for good
         excess = np.append(0.0, np.cumsum(is_open - usual))
         change = int(excess.argmin())
         if excess[-1] - excess[change] > _NEGLIGIBLE_EVENTS:
             cutoff = min(cutoff, np.nextafter(start[change], -math.inf))
-    return cutoff
+    return Cutoff(cutoff, is_open_ended=running_arm is not None, running_arm=running_arm)
+
+
+def _abandoned(is_open: Bools) -> float:
+    """The share of the oldest items that are open. One is added, as a few may by luck show none."""
+    oldest = is_open[: max(len(is_open) // 5, _MIN_OLDEST)]
+    return float(oldest.sum() + 1) / (len(oldest) + 1)
 
 
 def _curves(accrual: _Accrual) -> list[DelayCurve]:

@@ -1,5 +1,6 @@
 """From a service's log folder to the decisions of the test that is now deployed."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -24,7 +25,10 @@ from reagent_lite.monitoring.traffic import Traffic, sum_of_each
 from reagent_lite.output import PathLike, scratch_folder
 from reagent_lite.serving.deployment import CALLER
 from reagent_lite.settings import Settings, layered
+from reagent_lite.settings.logs import Columns
 from reagent_lite.timeline import Transitions, build_timeline
+
+_log = logging.getLogger(__name__)
 
 _COLUMNS = (
     *("mdp_id", "unit_id", "timestamp", "sequence_number_ordinal", "time_diff", "terminal"),
@@ -198,10 +202,15 @@ class ServiceLog:
 @contextmanager
 def read_log(log_dir: PathLike, experiment: Experiment, settings: Settings) -> Iterator[ServiceLog]:
     """Run the timeline on the folder, so that rewards and episodes are as in training."""
-    for_timeline = settings
+    for_timeline = settings.model_copy(update={"columns": Columns()})
+    if for_timeline != settings:  # as in a file that was written for training on other logs
+        _log.warning(
+            "The settings under `columns` are not used, since the service names its log's columns. "
+            "To judge by a metric, put it in the reward with the settings under `reward`."
+        )
     if settings.feedback.window and not settings.feedback.as_of:
         # Young decisions are kept, since drift and the sample ratio need no feedback.
-        for_timeline = layered(settings, {"feedback.as_of": _NEVER})
+        for_timeline = layered(for_timeline, {"feedback.as_of": _NEVER})
     with scratch_folder() as scratch:
         manifest = build_timeline(log_dir, scratch / "transitions", settings=for_timeline)
         dataset = Dataset(Transitions(scratch / "transitions", manifest))

@@ -21,12 +21,14 @@ _DRIFTED_SHOWN = 8
 class ArmSummary(BaseModel):
     model_version: str
     units: int
-    """Those that began in this arm, and are old enough to be counted."""
+    """Those that the test first assigned to this arm, and are old enough to be counted."""
     value: Interval | None
     """The reward of a unit. Both arms weigh the shares of a ramp alike."""
     young_units: int
     """Those whose feedback is not due yet, or whose episodes are still running."""
     decisions: int
+    with_feedback: int
+    """The decisions on which any feedback has come."""
     fallbacks: int
     """The decisions that the caller's default action answered. They count for this arm."""
 
@@ -35,6 +37,8 @@ class Stage(BaseModel):
     """The units that were randomized at one share."""
 
     share: float
+    since: datetime
+    """When the first of them came."""
     control_units: int
     candidate_units: int
     expected_candidate_units: float

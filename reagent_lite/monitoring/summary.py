@@ -22,7 +22,6 @@ from reagent_lite.monitoring.ramp import next_share
 from reagent_lite.monitoring.reading import ServiceLog
 from reagent_lite.monitoring.report import ArmSummary, Drift, LiveReport, Stage, list_names
 from reagent_lite.monitoring.sequences import critical_value
-from reagent_lite.monitoring.traffic import first_of_each
 from reagent_lite.monitoring.verdict import judge, limits
 from reagent_lite.settings import Settings
 
@@ -30,7 +29,7 @@ _ESTIMAND = (
     "The reward of a unit: the undiscounted sum over the episodes that it has while one share is "
     "in force."
 )
-_MANY_FALLBACKS, _MANY_SPLIT_EPISODES = 0.01, 0.05
+_MANY_FALLBACKS, _MANY_DROPPED, _MANY_SPLIT_EPISODES = 0.01, 0.01, 0.05
 _STEPS: dict[str, tuple[StepCode, str]] = {
     **dict.fromkeys(
         ["sample_ratio_mismatch", "inconsistent_arms", "arms_differed_before", "split_episodes"],
@@ -40,6 +39,7 @@ _STEPS: dict[str, tuple[StepCode, str]] = {
         ),
     ),
     "unknown_metric": ("fix_logs", "Correct the metric's name, or send it in the feedback."),
+    "missing_feedback": ("fix_logs", "Send the feedback that is missing, or set feedback.window."),
     "no_candidate": ("canary", "To test a policy, add it to a deployment as the candidate."),
     "stopped": ("canary", "To run the test, give the candidate a share above 0."),
     "lift_below_minimum": ("discard", "Keep the control, and set the candidate's share to 0."),
@@ -108,6 +108,7 @@ def summarize(
         predicted=predicted,
         drift=_drift(log, analysis, references, settings) if references and len(traffic) else {},
     )
+    report.reasons += _decisions_after_the_end(log)
     report.reasons += _notes(report, has_reference=bool(references))
     return report
 
@@ -146,13 +147,24 @@ def _next_step(verdict: Verdict, reasons: list[Reason], experiment: Experiment) 
             text = f"Raise the candidate's share to {share:g}, or run this again with --apply."
         return NextStep(code="deploy", text=text)
     for reason in reasons:
-        if reason.code in _STEPS:
+        if reason.blocks and reason.code in _STEPS:
             code, text = _STEPS[reason.code]
             return NextStep(code=code, text=text, reason=reason.code)
     text = "Keep the share as it is, and run this again when there is more traffic."
     if experiment.share == 1:
-        text = "At a share of 1 there is no control. To learn more, lower it."
+        text = "At a share of 1 there is no control. To learn more, start a new experiment."
     return NextStep(code="gather_more", text=text, reason=reasons[0].code)
+
+
+def _decisions_after_the_end(log: ServiceLog) -> Iterator[Reason]:
+    counts = log.manifest.counts
+    if (dropped := counts.not_kept.get("after_the_end", 0)) > _MANY_DROPPED * counts.transitions:
+        yield Reason(
+            code="decisions_after_the_end",
+            text=f"{dropped:,} of the log's decisions follow feedback that ended their episode, so "
+            "what they earned is not in the lift. Give a customer who returns a new mdp_id, and "
+            "the same unit_id.",
+        )
 
 
 def _notes(report: LiveReport, *, has_reference: bool) -> Iterator[Reason]:
@@ -225,7 +237,11 @@ def _arms(
     log: ServiceLog, experiment: Experiment, analysis: Analysis, reward: Measurement | None
 ) -> Iterator[tuple[str, ArmSummary]]:
     traffic = analysis.traffic
-    first = first_of_each(traffic.unit)
+    # Before the candidate had a share, every unit was the control's without being assigned to it.
+    in_test = np.flatnonzero(traffic.share > 0)
+    if not len(in_test):
+        in_test = np.arange(len(traffic))
+    first = in_test[np.unique(traffic.unit[in_test], return_index=True)[1]]
     fell_back = ~log.equals("fallback", None)[log.rows]
     for name, version in experiment.versions.items():
         in_arm = traffic.is_candidate == (name == "candidate")
@@ -239,6 +255,7 @@ def _arms(
             value=value,
             young_units=int(in_arm[first].sum() - counted.sum()),
             decisions=int(in_arm.sum()),
+            with_feedback=int(np.isfinite(traffic.feedback_time[in_arm]).sum()),
             fallbacks=int(fell_back[in_arm].sum()),
         )
         yield name, summary
@@ -260,8 +277,10 @@ def _stages(analysis: Analysis) -> Iterator[Stage]:
         design, contrast = analysis.at_share(share)
         has_units = min(design.units) >= analysis.gate.min_units
         treated = trials.is_candidate[trials.share == share]
+        since = analysis.traffic.time[trials.first_row[trials.share == share]].min()
         yield Stage(
             share=share,
+            since=datetime.fromtimestamp(since, UTC),
             control_units=int((~treated).sum()),
             candidate_units=int(treated.sum()),
             expected_candidate_units=trials.probability[trials.share == share].sum(),
@@ -273,7 +292,7 @@ def _variance_reduction(analysis: Analysis) -> float:
     assert analysis.reward is not None
     plain, adjusted = analysis.design.contrast(analysis.reward.outcome), analysis.reward.contrast
     before, after = (each.lift.high - each.lift.low for each in (plain, adjusted))
-    return 1 - (after / before) ** 2 if before else 0.0
+    return max(1 - (after / before) ** 2, 0.0) if before else 0.0
 
 
 def _drift(

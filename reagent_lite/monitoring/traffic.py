@@ -41,6 +41,15 @@ class Traffic:
         return int(self.unit.max(initial=-1)) + 1
 
     @cached_property
+    def randomized_span(self) -> tuple[float, float]:
+        """From when until when both arms have had a share; minus infinity if they never have."""
+        is_split = (self.share > 0) & (self.share < 1)
+        if not is_split.any():
+            return -np.inf, -np.inf
+        times = self.time[is_split]
+        return float(times[0]), self.now if is_split[-1] else float(times[-1])
+
+    @cached_property
     def first_rows(self) -> Ints:
         """[episodes]: the first row of each."""
         return first_of_each(self.episode)

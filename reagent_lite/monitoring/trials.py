@@ -131,10 +131,13 @@ def _followed_rows(traffic: Traffic, share: float, first_rows: Ints) -> Ints:
     index = np.arange(len(traffic))
     start = np.full(traffic.units, len(traffic))
     start[traffic.unit[first_rows]] = first_rows
-    begun = index >= start[traffic.unit]
-    # At a lower share, or at 1, one arm has nobody left to follow. Both stop there alike.
-    end = _first_row_of_unit(traffic, begun & ((traffic.share < share) | (traffic.share == 1)))
-    followed = begun & (index < end[traffic.unit])
+    # A share of 1 leaves no control to follow, and a lower share is a pause. Both go by the clock,
+    # since whether a unit came during them may depend on its arm.
+    at_full_share = np.append(np.flatnonzero(traffic.share == 1), len(traffic))
+    end = at_full_share[np.searchsorted(at_full_share, start)]
+    followed = (
+        (index >= start[traffic.unit]) & (index < end[traffic.unit]) & (traffic.share >= share)
+    )
     at_this_share = np.zeros(len(traffic.first_rows), dtype=bool)
     at_this_share[traffic.episode[followed & (traffic.share == share)]] = True
     return np.flatnonzero(followed & at_this_share[traffic.episode])

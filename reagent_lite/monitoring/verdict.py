@@ -8,10 +8,9 @@ import numpy as np
 
 from reagent_lite.cpe.policies.source import suggest
 from reagent_lite.cpe.report import Reason, Verdict
-from reagent_lite.data.delays import format_duration
 from reagent_lite.monitoring.analysis import CHECK_ALPHA, Analysis, Measurement
+from reagent_lite.monitoring.incomplete import late_part_agrees, missing_feedback, pending_rewards
 from reagent_lite.monitoring.lift import Design
-from reagent_lite.monitoring.maturity import UPLOAD_SECONDS
 from reagent_lite.monitoring.trials import count_reassigned
 
 LimitKind = Literal["guardrail", "ceiling"]
@@ -76,16 +75,19 @@ def judge(
     assert reward is not None
     lift, bar = reward.contrast.lift, analysis.gate.min_lift * analysis.episodes_per_unit
     has_events = reward.events >= analysis.gate.min_events
-    unsettled = list(_unsettled(analysis, episode_steps))
+    missing = list(missing_feedback(analysis, bar))
+    if any(reason.blocks for reason in missing):
+        return "hold", [*missing, *_stopped(share)]
 
     # Rolling back is the safe side, so it does not wait for the last of the rewards.
     harms = list(_breaches(analysis))
-    if has_events and lift.high < min(bar, 0) and _late_part_agrees(analysis, reward):
+    if has_events and lift.high < min(bar, 0) and late_part_agrees(analysis, reward):
         text = "The lift's whole interval is below zero: the candidate is worse than the control."
         harms.insert(0, Reason(code="lift_below_zero", text=text))
     if harms := harms or list(_harm_at_share(analysis, share, bar)):
-        return "reject", harms
+        return "reject", [*harms, *missing]
 
+    unsettled = [*missing, *pending_rewards(analysis, episode_steps)]
     doubts = [*_stopped(share), *(each for each in unsettled if each.blocks)]
     if not has_events:
         text = (
@@ -133,8 +135,8 @@ def _assignment(analysis: Analysis) -> Iterator[Reason]:
         yield _blocking(
             "inconsistent_arms",
             f"{reassigned:,} units were in both arms at shares that their hash does not allow, so "
-            "the unit that is compared is not the one that was assigned. Leave columns.unit_id and "
-            "columns.mdp_id unset, and give the log as the service wrote it.",
+            "the unit that is compared is not the one that was assigned. Give the log as the "
+            "service wrote it.",
         )
     imbalance = analysis.imbalance
     if imbalance and not imbalance.low <= 0 <= imbalance.high and _has_units(analysis):
@@ -172,56 +174,12 @@ def _sample_size(analysis: Analysis) -> Iterator[Reason]:
     yield _blocking(code, text)
 
 
-def _late_part_agrees(analysis: Analysis, measurement: Measurement) -> bool:
-    """Where rewards are still coming, whether those that came last favor the same arm as all."""
-    traffic, maturity = analysis.traffic, analysis.maturity
-    lags = []
-    if maturity.feedback.is_open_ended:
-        lags.append(np.nan_to_num(traffic.feedback_time - traffic.time))
-    if maturity.episodes.is_open_ended:
-        lags.append(traffic.time - traffic.time[traffic.first_rows][traffic.episode])
-    lift = measurement.contrast.lift.value
-    return all(analysis.late_lift(measurement, lag) * lift > 0 for lag in lags)
-
-
-def _unsettled(analysis: Analysis, episode_steps: float | None) -> Iterator[Reason]:
-    """Rewards that are still coming for the oldest units, so that no cutoff makes them complete."""
-    traffic, maturity = analysis.traffic, analysis.maturity
-    assert analysis.reward is not None
-    length = traffic.now - traffic.time[0]
-    agrees = _late_part_agrees(analysis, analysis.reward)
-    if maturity.feedback.is_open_ended:
-        yield Reason(
-            code="late_feedback",
-            text=f"Feedback is still coming for the oldest decisions, after "
-            f"{format_duration(length)}. So the lift is only of what has come, which favors an arm "
-            "with faster feedback. Wait, or set feedback.window to the longest delay that counts.",
-            blocks=length > UPLOAD_SECONDS or not agrees,
-        )
-    is_open = ~traffic.ends_episode[traffic.last_rows]
-    steps = np.bincount(traffic.episode)
-    are_short = bool(episode_steps and is_open.mean() > 0.5 and steps.max() < episode_steps)
-    if not (maturity.episodes.is_open_ended or are_short):
-        return
-    text = f"{is_open.mean():.0%} of the episodes have not ended, so the lift is of their start."
-    if are_short:
-        text += f" None has yet had the {episode_steps:g} steps of one in the training logs."
-    if not agrees:
-        text += " Their latest rewards do not favor the same arm as their first."
-    yield Reason(
-        code="unfinished_episodes",
-        text=f"{text} Wait for them, or say when one is over: with `terminal` in its feedback, "
-        "episodes.idle_timeout or episodes.max_steps.",
-        blocks=maturity.episodes.is_open_ended and (are_short or not agrees),
-    )
-
-
 def _breaches(analysis: Analysis) -> Iterator[Reason]:
     for limit in limits(analysis):
         measured = limit.measurement
         if measured is None or measured.events < analysis.gate.min_events:
             continue
-        if limit.harm_range[0] > limit.size and _late_part_agrees(analysis, measured):
+        if limit.harm_range[0] > limit.size and late_part_agrees(analysis, measured):
             yield Reason(
                 code=limit.kind,
                 text=f"The metric {limit.metric!r} {'rises' if limit.harm > 0 else 'falls'} by "
@@ -292,6 +250,8 @@ def _fresh_evidence(analysis: Analysis, share: float, bar: float) -> Iterator[Re
             f"{opening} only {control:,} units of the control and {candidate:,} of the candidate "
             f"can be compared so far. A further step needs {analysis.gate.min_units} of each."
         )
+        if young := np.count_nonzero(analysis.assigned.share == share) - len(design.trials):
+            text += f" {young:,} more are waiting for feedback, or for their episodes to end."
     elif contrast.lift.value <= bar:
         text = f"{opening} the lift is {contrast.lift.value:.3g}, which is not above {bar:.3g}."
     else:

@@ -127,6 +127,35 @@ def test_other_experiments_and_earlier_candidates_are_left_out(file):
     assert report.data.left_out["other_experiments"] == 300 and "reused_experiment" in codes(report)
 
 
+def test_units_count_for_the_arm_that_they_got_once_the_candidate_had_a_share(file):
+    log = Log(file)
+    file.write_text(FILE.replace("share: 0.2", "share: 0"))
+    trade(log, range(600), lift=0)
+    file.write_text(FILE)
+    trade(log, range(500), lift=1)
+    log.feedback = log.feedback[:-10]
+    report = rl.monitor(log.write(), deployment=file, settings={"feedback.window": "1s"})
+    candidates = sum(row["arm"] == "candidate" for row in log.decisions)
+    units = {name: arm.units + arm.young_units for name, arm in report.arms.items()}
+    assert units == {"control": 500 - candidates, "candidate": candidates}
+    assert sum(arm.decisions - arm.with_feedback for arm in report.arms.values()) == 10
+
+
+def test_settings_that_name_the_columns_of_other_logs_do_no_harm(file, caplog):
+    settings = {"columns": {"mdp_id": "user", "reward": "clicked"}, "feedback.window": "1m"}
+    report = rl.monitor(trade(Log(file), range(400), lift=1), deployment=file, settings=settings)
+    assert report.lift.low < 1 < report.lift.high and "`columns` are not used" in caplog.text
+
+
+def test_decisions_that_the_timeline_leaves_out_are_remarked_on(file):
+    log = Log(file)
+    for visit in range(90):
+        log.decide(visit % 30, mdp_id=str(visit % 30), terminal=False)
+        log.pay(1, terminal=True)
+    reasons = {r.code: r.text for r in rl.monitor(log.write(), deployment=file).reasons}
+    assert reasons["decisions_after_the_end"].startswith("60 of")
+
+
 def test_units_that_are_missing_from_an_arm_block_the_verdict(file):
     log = Log(file)
     trade(log, range(1500), lift=1)
