@@ -10,7 +10,7 @@ that test and applies the verdict. Otherwise it trains the next candidate.
 import argparse
 import os
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import reagent_lite as rl
@@ -23,13 +23,15 @@ from reagent_lite.serving.deployment import (
 )
 
 FIRST_SHARE = 0.05
+UNSOUND = ("sample_ratio_mismatch", "inconsistent_arms", "arms_differed_before", "split_episodes")
+"""Reasons for `hold` that more traffic will not remove."""
 
 
-def step(logs: Path, file: Path, runs: Path, settings: rl.Settings) -> str:
+def step(logs: Path, file: Path, runs: Path, settings: rl.Settings, max_days: float) -> str:
     """Do what is due, and say what that was."""
     deployment = read_deployment(file)
     if deployment.candidate_share > 0:
-        return follow_canary(logs, file, runs, settings, deployment)
+        return follow_canary(logs, file, runs, settings, deployment, max_days)
     return start_canary(logs, file, runs, settings, deployment)
 
 
@@ -60,7 +62,12 @@ def start_canary(
 
 
 def follow_canary(
-    logs: Path, file: Path, runs: Path, settings: rl.Settings, deployment: Deployment
+    logs: Path,
+    file: Path,
+    runs: Path,
+    settings: rl.Settings,
+    deployment: Deployment,
+    max_days: float,
 ) -> str:
     name, candidate = deployment.experiment, deployment.arms.candidate
     gate = runs / f"{name}-gate"
@@ -77,14 +84,22 @@ def follow_canary(
         return f"rolled back {candidate.bundle}. {report.reasons[0].text}"
     if report.applied:
         return f"raised the share of {candidate.bundle} to {report.applied.new_share:g}"
-    if report.verdict == "ship" and report.share == 1:
+    if report.next_step.code == "discard" or report.next_step.reason in UNSOUND:
+        replace(file, deployment, name, deployment.with_share(0).arms)
+        return f"stopped {candidate.bundle}. {report.reasons[0].text}"
+    # At a share of 1 no more evidence can come, so the verdict that earned that share stands.
+    has_earned_it = any(change.new_share == 1 for change in report.changes)
+    if report.share == 1 and (report.verdict == "ship" or has_earned_it):
         replace(
             file, deployment, f"{name}-full", {"control": candidate.model_dump(exclude={"share"})}
         )
         return f"promoted {candidate.bundle} to be the control"
-    if report.next_step.code == "discard":
+    # A candidate that is as good as the control never gets a verdict, and would block the next.
+    since = max((stage.since for stage in report.stages), default=report.as_of)
+    if report.share < 1 and report.as_of - since > timedelta(days=max_days):
         replace(file, deployment, name, deployment.with_share(0).arms)
-        return f"stopped {candidate.bundle}. {report.reasons[0].text}"
+        undecided = f"is undecided after {max_days:g} days at a share of {report.share:g}"
+        return f"stopped {candidate.bundle}, which {undecided}. {report.reasons[0].text}"
     return f"left the share at {report.share:g}. {report.reasons[0].text}"
 
 
@@ -105,12 +120,15 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--runs", type=Path, required=True, help="a folder for runs and reports")
     parser.add_argument("--config", type=Path, help="a YAML file of settings")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument(
+        "--max-days", type=float, default=14, help="how long a test may be undecided at one share"
+    )
     options = parser.parse_args(arguments)
     options.runs.mkdir(parents=True, exist_ok=True)
     try:
         settings = rl.load_settings(options.config, options.set)
         with lock_file(options.runs / ".nightly.lock"):
-            print(step(options.logs, options.deployment, options.runs, settings))
+            print(step(options.logs, options.deployment, options.runs, settings, options.max_days))
     except BlockingIOError:
         print("error: the last run is still at work.", file=sys.stderr)
         return 2

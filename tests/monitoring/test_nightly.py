@@ -1,10 +1,12 @@
-"""The loop of workflows/nightly.py against a real service, for three generations."""
+"""The loop of workflows/nightly.py: for three generations, and where a test cannot decide."""
 
 import numpy as np
 import pytest
 
 import reagent_lite as rl
 from reagent_lite.serving.deployment import read_deployment
+from tests.monitoring.logs import Log
+from tests.serving.bundles import discrete_bundle
 from tests.serving.deployments import deploy
 from tests.serving.services import eventually, started
 from workflows import nightly
@@ -90,3 +92,22 @@ def test_three_generations_of_which_one_is_rolled_back(tmp_path, capsys):
     assert live.predicted.lift.low > 0 > live.predicted.live.high and not live.predicted.agrees
     assert [(change.old_share, change.new_share) for change in live.changes] == [(0.25, 0)]
     assert len((tmp_path / "deployment.yaml.changes").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("max_days", "loses_rows", "share"), [(14, False, 0.5), (0.25, False, 0), (14, True, 0)]
+)
+def test_a_test_that_will_not_decide_makes_room_for_the_next(tmp_path, max_days, loses_rows, share):
+    """Ten hours of two arms that earn the same."""
+    for name, epsilon in (("old", 0.3), ("new", 0.2)):
+        discrete_bundle(tmp_path / name, epsilon=epsilon)
+    file = deploy(tmp_path, "old", {"bundle": "new", "share": 0.5})
+    log, rng = Log(file), np.random.default_rng(0)
+    for unit in range(600):
+        if log.decide(unit) and loses_rows and unit % 2:
+            log.decisions.pop()
+        else:
+            log.pay(rng.normal())
+    said = nightly.step(log.write(), file, tmp_path / "runs", rl.Settings(), max_days)
+    assert read_deployment(file).candidate_share == share
+    assert said.startswith("left the share" if share else "stopped new")
