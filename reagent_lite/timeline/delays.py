@@ -20,6 +20,7 @@ from reagent_lite.timeline.decisions import metric_columns
 from reagent_lite.timeline.dialect import Dialect, double, join_all
 from reagent_lite.timeline.engine import Engine, Row
 from reagent_lite.timeline.ingest.plan import Plan
+from reagent_lite.timeline.manifest import Counts
 
 _MAX_FEEDBACK_ROWS = 100_000  # beyond this a sample of the decisions is measured
 _MAX_ACTIONS, _MAX_METRICS = 50, 20
@@ -33,9 +34,11 @@ def has_delays(plan: Plan) -> bool:
 
 
 def measure_delays(
-    engine: Engine, plan: Plan, as_of: datetime, actions: int, feedback_rows: int
+    engine: Engine, plan: Plan, as_of: datetime, actions: int, counts: Counts
 ) -> tuple[FeedbackDelays, list[str]]:
     """The delays, and warnings if the rewards lack much of their feedback because of them."""
+    feedback_rows = counts.feedback.get("rows_read", 0)
+    has_one_row_each = feedback_rows == counts.feedback.get("used") == counts.transitions
     signals = _signals(plan)
     name = "action" if 0 < actions <= _MAX_ACTIONS else f"'{ANY_ACTION}'"
     every = 1 + feedback_rows // _MAX_FEEDBACK_ROWS
@@ -55,6 +58,12 @@ def measure_delays(
             cohorts = Cohorts(age=ages[0], decisions=ages[2], feedback_rows=ages[first])
             arrivals = Arrivals(waits[1, came], *waits[first : first + 3, came])
             curve = fit_delay_curve(arrivals, cohorts)
+            if has_one_row_each and not counts.without_feedback:
+                # Nothing is pending then, however young the decision.
+                youngest = ages[0, 0] / 2 ** (1 / _BINS_PER_DOUBLING)
+                curve.seconds = [
+                    min(seconds, float(f"{youngest:.4g}")) for seconds in curve.seconds
+                ]
             delays.curves.setdefault(signal, {})[action] = curve
             if signal == REWARD and curve.rows >= _ENOUGH_ROWS:
                 shares = curve.pending_share(cohorts.age)

@@ -66,8 +66,7 @@ def summarize(
     delays = None
     late: list[str] = []
     if as_of and has_delays(plan):
-        rows = tallies["feedback.rows_read"]
-        delays, late = measure_delays(engine, plan, as_of, len(actions), rows)
+        delays, late = measure_delays(engine, plan, as_of, len(actions), counts)
     warnings = [
         *plan.warnings,
         *similar_actions(actions),

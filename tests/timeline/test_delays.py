@@ -90,3 +90,16 @@ def test_a_restated_reward_counts_by_its_change():
 def test_spark_measures_the_same_delays(spark):
     logs = restated_refunds()
     assert manifest_of(*logs, engine="spark").feedback_delays == manifest_of(*logs).feedback_delays
+
+
+def test_nothing_is_pending_once_every_decision_of_one_batch_has_its_feedback():
+    ids = np.arange(400).astype(str)
+    decisions = pd.DataFrame(
+        {"decision_id": ids, "timestamp": START, "state_features.x": 1.0, "action": "send"}
+    )
+    times = START + pd.to_timedelta(np.arange(1, 401), "s")
+    manifest = manifest_of(
+        decisions, pd.DataFrame({"decision_id": ids, "timestamp": times, "reward": 1.0})
+    )
+    curve = manifest.feedback_delays.curves["reward"]["send"]
+    assert not manifest.warnings and curve.pending(np.array([400.0])) == 0
