@@ -30,6 +30,10 @@ class _Series:
     time: Floats
     weight: Floats
     unit: Ints
+    step: Ints | None = None
+    """Each decision's step in its episode."""
+    min_per_step: int = 0
+    """The fewest decisions from which a step's usual lift is known."""
 
     def latest(self, share: float) -> Bools:
         """About this share of the weight. Items of one time stay together."""
@@ -47,6 +51,10 @@ class _Series:
 
     def interval(self, members: Bools, comparisons: int = 1) -> Interval:
         lift, unit = subgroups.within(self.lift, members, self.weight, self.unit)
+        if self.step is not None and not members.all():
+            of_age = self._effect_of_age(members, self.step)
+            variance = intervals.standard_error(of_age, self.unit) ** 2
+            lift = intervals.widened(replace(lift, value=lift.value - of_age.value), variance)
         return intervals.interval(lift, unit, (-np.inf, np.inf), comparisons)
 
     def change(self, recent: Bools, earlier: Bools) -> Estimate:
@@ -58,6 +66,23 @@ class _Series:
             influence[members] = lift.influence
             parts.append(replace(lift, influence=influence))
         return parts[0] - parts[1]
+
+    def _effect_of_age(self, members: Bools, step: Ints) -> Estimate:
+        """How far a period's lift is from the mean just because of the steps that it holds.
+
+        Logs of whole episodes begin with early steps alone, and end with late ones. What a step
+        adds is measured in the other periods, and is taken as 0 if they have too few such steps.
+        """
+        inside, outside = self.weight * members, self.weight * ~members
+        is_known = np.bincount(step, ~members) >= self.min_per_step
+        share = np.bincount(step, inside) * is_known / inside.sum()
+        # The other periods' decisions, reweighted to this period's steps, less the same unweighted.
+        matched = outside * (share / np.bincount(step, outside).clip(1e-300))[step]
+        contrast = matched - share.sum() * outside / outside.sum()
+        scores = subgroups.episode_scores(self.lift, self.weight)
+        influence = contrast * (scores - np.average(scores, weights=outside))
+        influence *= outside.sum() / self.weight.sum()
+        return Estimate(float(influence.sum()), influence)
 
     def _cumulative_weight(self) -> tuple[Floats, Floats]:
         known = np.isfinite(self.time)
@@ -193,9 +218,13 @@ def _by_decision(evidence: Evidence, claim: Claim, clock: Clock) -> _Series | No
     lift = intervals.mean(gain, weight)
     headline_error = intervals.standard_error(claim.lift, evidence.unit)
     excess = max(headline_error**2 - intervals.standard_error(lift, unit) ** 2, 0.0)
-    lift = replace(lift, value=claim.lift.value, shared_error=excess**0.5)
+    # The terms miss effects that the state does not show. The headline has those, but does not say
+    # in which period they lie, so each period's interval must reach its own terms' mean.
+    unplaced = (claim.lift.value - lift.value) / 2
+    lift = replace(lift, value=claim.lift.value, shared_error=(excess + unplaced**2) ** 0.5)
     age_adjusted = intervals.mean(gain - step_mean, weight)
-    return _Series("decision", lift, age_adjusted, time[kept], weight, unit)
+    least = evidence.gate.min_units
+    return _Series("decision", lift, age_adjusted, time[kept], weight, unit, step, least)
 
 
 def _is_sorted_by_outcome(evidence: Evidence, clock: Clock) -> bool:

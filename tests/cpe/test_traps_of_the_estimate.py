@@ -112,6 +112,25 @@ def test_a_change_within_long_episodes_that_overlap(spread):
     assert evaluate(early).verdict == "ship"
 
 
+@pytest.mark.parametrize("spread", [8, 20])
+def test_late_steps_that_always_lose_are_no_change_over_time(spread):
+    start = np.linspace(0, spread, 1000).round()
+    logs = episode_logs(1000, 12, lambda step, _: np.where(step < 6, 1.0, -0.4), start_day=start)
+    report = evaluate(logs, gamma=1)
+    # The target takes the second action 15% more often, which gains 0.3 * (6 * 1.0 - 6 * 0.4).
+    assert report.verdict == "ship" and near(report.over_time[-1].recent.lift, 1.08, 0.7)
+
+
+def test_a_cost_that_the_state_does_not_show_is_no_change_over_time():
+    logs = episode_logs(3000, 6, lambda step, _: step == 0, start_day=np.zeros(3000), noise=0.3)
+    first = logs["sequence_number"] == 0
+    logs["reward"] -= (first & (logs["action"] == "b")).shift(3, fill_value=False)
+    logs["state_features"] = [{"first": each} for each in first]
+    logs["target"] = [{"b": 1.0} if each else {"a": 0.5, "b": 0.5} for each in first]
+    report = evaluate(logs, gamma=1)
+    assert report.verdict == "ship" and near(report.lift, 0.5, 0.08)
+
+
 def test_a_guardrail_must_hold_lately_too():
     logs = with_metric(bandit_logs(ROWS, 0.3, days=30), bandit_logs(ROWS, FLIPS)["reward"])
     report = evaluate(logs, gate__guardrails={"m": 0})
