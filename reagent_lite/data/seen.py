@@ -39,6 +39,8 @@ _NONE = np.empty(0, dtype=np.uint64)
 _LENGTH = np.uint64(_LONGEST << _CONTENT_BITS)
 _OPTIONAL = ("action_probability", "timestamp", "decision_id")  # in a one-step row's record
 _SAMPLE_ROWS = 10_000
+_ROUNDING = 1e-4  # of a feature's range
+_FEW_NEARBY = 3  # so that an extreme of fresh logs matches by chance about once in a hundred
 
 
 def record_seen(dataset: Dataset, chosen: Bools) -> bytes:
@@ -175,21 +177,27 @@ def _shares_extremes(dataset: Dataset, inputs: Schema) -> str | None:
         return None
     sample = dataset.read(dataset.sample(everything, _SAMPLE_ROWS), ["state_features"])
     values = encode_features(sample["state_features"], numbers)
-    # The share of repeats grows with the rows, and in all the logs it must be under a tenth.
-    allowed = 0.1 * len(sample) ** 2 / dataset.rows(everything)
-    measured = [
-        feature
-        for feature, column in zip(numbers, values.T, strict=True)
-        if len(column) - len(np.unique(column)) < allowed and (column % 1 > 0).any()
-    ]
-    if not measured:
+    repeats = np.array([len(column) - len(np.unique(column)) for column in values.T])
+    measured = np.flatnonzero((repeats < len(sample) / 4) & (values % 1 > 0).any(axis=0))
+    if len(measured) == 0:
         return None
-    extremes = np.array([[each.low, each.high] for each in measured])
-    found = np.zeros(extremes.shape, dtype=bool)
+    features = [numbers[index] for index in measured]
+    extremes = np.array([[each.low, each.high] for each in features])
+    rounding = _ROUNDING * np.ptp(extremes, axis=1, keepdims=True)
+    equal, close, nearby = np.zeros((3, *extremes.shape), dtype=np.int64)
     for table in dataset.stream(everything, ["state_features"]):
-        values = encode_features(table["state_features"], measured)
-        found |= (values[:, :, None] == extremes).any(axis=0)
-    return measured[found.sum(axis=1).argmax()].name if found.mean() > 0.5 else None
+        gap = np.abs(encode_features(table["state_features"], features)[:, :, None] - extremes)
+        equal += (gap == 0).sum(axis=0)
+        close += (gap <= rounding).sum(axis=0)
+        nearby += (gap <= 100 * rounding).sum(axis=0)
+    # The share of repeats grows with the rows, and in all the logs it must be under a tenth.
+    hardly_repeats = repeats[measured] < 0.1 * len(sample) ** 2 / dataset.rows(everything)
+    # Another export may keep fewer digits. A close value is no chance if few others are nearby.
+    rounded = (close > 0) & (nearby <= _FEW_NEARBY)
+    exact = (equal > 0) & hardly_repeats[:, None]
+    if exact.sum() > hardly_repeats.sum() or rounded.mean() > 0.5:  # over half of the extremes
+        return features[(exact | rounded).sum(axis=1).argmax()].name
+    return None
 
 
 def _records_of(ids: Hashes, records: Hashes) -> tuple[Ints, Ints]:

@@ -59,6 +59,7 @@ CHANGES = {
         "doubt",
         None,
     ),
+    "rounded": (lambda frame: frame.round(3), "doubt", "new"),
     "recoded": (lambda frame: frame.assign(action=frame.action.str.upper()), "doubt", "new"),
 }
 
