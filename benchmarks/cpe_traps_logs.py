@@ -66,7 +66,7 @@ def coin(rng: np.random.Generator, rows: int) -> tuple[Bools, Any]:
     return rng.random(rows) < 0.5, rng.integers(3, size=rows)
 
 
-def late_feedback(seed: int, trap: bool, days: int = 14, fixed: bool = False) -> Case:
+def late_feedback(seed: int, trap: bool, days: float = 14, fixed: bool = False) -> Case:
     """`new` converts within an hour, and `old` after a week, exactly or on average."""
     rng, rows = np.random.default_rng(seed), 20_000
     new, segment = coin(rng, rows)
@@ -84,6 +84,11 @@ def late_feedback(seed: int, trap: bool, days: int = 14, fixed: bool = False) ->
 
 def late_by_a_week(seed: int, trap: bool) -> Case:
     return late_feedback(seed, trap, fixed=True)
+
+
+def late_just_begun(seed: int, trap: bool) -> Case:
+    """The logs are hardly older than the slow action's delay. The twin's are twice as old."""
+    return late_feedback(seed, trap, days=7.2 if trap else 14.4, fixed=True)
 
 
 def short_window(seed: int, trap: bool) -> Case:
@@ -234,6 +239,7 @@ def no_propensities(seed: int, trap: bool) -> Case:
 TRAPS: dict[str, Callable[[int, bool], Case]] = {
     "late_feedback": late_feedback,
     "late_by_a_week": late_by_a_week,
+    "late_just_begun": late_just_begun,
     "short_window": short_window,
     "running_episodes": running_episodes,
     "running_without_times": running_without_times,

@@ -43,6 +43,8 @@ class Censoring:
     cutoff: str = ""
     blocks: bool = False
     """Whether it forces `hold` if too few episodes began in time. Otherwise a check weighs it."""
+    is_requested: bool = False
+    """Whether the settings ask to leave the episodes out, however few stay."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def find_censoring(dataset: Dataset, settings: Settings) -> list[Censoring]:
     manifest = dataset.manifest
     may_run = dataset.length.max() > 1 and manifest.counts.terminal > 0
     may_wait = manifest.feedback_delays and not manifest.settings.get("feedback.window")
-    if not (may_run or may_wait):
+    if not (may_run or may_wait or settings.cpe.leave_out_running):
         return []
     everything = np.ones(len(dataset), dtype=bool)
     chosen = dataset.sample(everything, _SAMPLE_ROWS)
@@ -78,27 +80,34 @@ def find_censoring(dataset: Dataset, settings: Settings) -> list[Censoring]:
     found = [
         _still_running(dataset, sample, settings) if may_run else None,
         _not_due(dataset, sample, settings) if may_wait else None,
+        _truncated_latest(sample, settings) if settings.cpe.leave_out_running else None,
     ]
     return [each for each in found if each]
 
 
 def complete_episodes(dataset: Dataset, scored: Bools, settings: Settings) -> Complete:
     """Leave out the episodes that began too late, provided that enough of `scored` stay."""
-    kept, left_out, reasons = np.ones(len(dataset), dtype=bool), {}, []
+    kept, reasons = np.ones(len(dataset), dtype=bool), []
+    left_out: dict[str, int] = {}
     for each in find_censoring(dataset, settings):
         in_time = each.began_in_time
-        if each.code in settings.gate.accept:
+        fewest = 1 if each.is_requested else settings.gate.min_complete * scored.sum()
+        if each.code in settings.gate.accept and not each.is_requested:
             if each.blocks:
                 reasons.append(Reason(code=each.code, text=each.cause))
-        elif (
-            in_time is not None
-            and (scored & kept & in_time).sum() >= settings.gate.min_complete * scored.sum()
-        ):
+        elif in_time is not None and (scored & kept & in_time).sum() >= fewest:
             if count := int((scored & kept & ~in_time).sum()):
-                left_out[each.code] = count
+                left_out[each.code] = left_out.get(each.code, 0) + count
                 text = f"So the {count:,} episodes that began after {each.cutoff} were left out."
-                reasons.append(Reason(code=each.code, text=f"{each.cause} {text} {each.mend}"))
+                text = f"{each.cause} {text} {each.mend}".rstrip()
+                reasons.append(Reason(code=each.code, text=text))
             kept &= in_time
+        elif each.is_requested:
+            text = (
+                "cpe.leave_out_running left nothing out: the logs have no times, or even their "
+                "earliest episodes are truncated."
+            )
+            reasons.append(Reason(code=each.code, text=text))
         elif each.blocks:
             text = f"{each.cause} {each.mend} If they did end, set gate.accept=[{each.code}]."
             reasons.append(Reason(code=each.code, text=text, blocks=True))
@@ -142,7 +151,8 @@ def cut_by_the_export(evidence: Evidence, clock: Clock) -> Iterator[Finding]:
             f"The episodes that began by {_moment(clock, latest)} had time to end, and show "
             "another lift than the later ones, which a value model continues. It may miss a late "
             "effect of earlier actions.",
-            "Evaluate only the episodes that began by then, or wait until the others have ended.",
+            "Set cpe.leave_out_running=true to score only the episodes that began by then, or wait "
+            "until the others have ended.",
         )
 
 
@@ -188,6 +198,18 @@ def _not_due(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring
     cause = f"The feedback on the latest decisions is not due yet: {delays.describe(slowest)}."
     mend = window_advice(delays, ages.min(), ages[np.isfinite(ages)].max())
     return Censoring("late_feedback", cause, mend, *_began_in_time(sample, missing, settings.gate))
+
+
+def _truncated_latest(sample: _Sample, settings: Settings) -> Censoring | None:
+    within_horizon = np.diff(sample.offsets) < (settings.cpe.horizon or np.inf)
+    truncated = (within_horizon & ~sample.terminal).astype(np.float64)
+    if not truncated.any():
+        return None
+    cause = (
+        f"{truncated.mean():.0%} of the episodes are truncated, and cpe.leave_out_running is set."
+    )
+    in_time, cutoff = _began_in_time(sample, truncated, settings.gate)
+    return Censoring(_RUNNING, cause, "", in_time, cutoff, is_requested=True)
 
 
 def _still_running(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring | None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from reagent_lite.arrays import Floats, Ints
 from reagent_lite.cpe.evidence import Claim, Evidence
+from reagent_lite.cpe.report import Reason
 from reagent_lite.cpe.sensitivity import (
     BEYOND_CHANCE,
     Finding,
@@ -47,6 +48,8 @@ def late_feedback(
     rows, window = evidence.problem.rows, manifest.settings.get("feedback.window")
     if manifest.feedback_delays and ages is not None:
         yield from _measured(evidence, manifest.feedback_delays, ages[rows], window)
+        if not window:
+            yield from _action_without_feedback(evidence, manifest.feedback_delays, ages[rows])
     elif window:
         yield from _unmeasured_after_window(evidence, manifest.counts.feedback)
     elif manifest.counts.feedback and order is not None:
@@ -81,6 +84,27 @@ def _measured(
         cause = f"Feedback that comes after feedback.window={format_duration(window)} is ignored"
         mend += f" If later feedback is worth nothing to you, set gate.accept=[{_CODE}]."
     yield found.finding(_CODE, f"{cause}: {delays.describe(_signal(found.claim))}.", mend)
+
+
+def _action_without_feedback(
+    evidence: Evidence, delays: FeedbackDelays, ages: Floats
+) -> Iterator[Finding]:
+    """No log tells an action that earns nothing from one whose feedback outlasts the logs."""
+    curves, shown = delays.curves.get(REWARD, {}), evidence.shown_claims
+    policy, baseline = (row_weights(evidence, each) for each in compared(evidence))
+    if not (shown and curves) or ANY_ACTION in curves or policy is None or baseline is None:
+        return
+    names, action = evidence.problem.episodes.schema.actions, _actions(evidence)
+    favored = shown[0].side * np.bincount(action, policy - baseline, len(names))
+    favored[np.isin(names, list(curves))] = 0.0
+    if favored.min() < 0:
+        oldest = format_duration(ages[np.isfinite(ages)].max(initial=0))
+        text = (
+            f"No feedback has come on {names[favored.argmin()]!r}, and the verdict takes it that "
+            f"none will. If its feedback takes more than the {oldest} that the oldest decisions "
+            "have had, wait for it and evaluate again."
+        )
+        yield Finding(Reason(code="action_without_feedback", text=text))
 
 
 def _unmeasured(evidence: Evidence, order: Floats) -> Iterator[Finding]:

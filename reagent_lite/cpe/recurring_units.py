@@ -23,12 +23,17 @@ _PEOPLE = (
 )
 _ID = "(id|ids|uid|uuid|guid|key|hash|no|num|number|name|token)"
 _PERSON_NAME = re.compile(rf"(.*_)?({_PEOPLE}_?{_ID}|uid|email)|{_PEOPLE}")
+# With few values, only these names are people: a `device` or a `member` is then a category.
+_SURELY_PERSON = re.compile(
+    rf"(.*_)?((?!device|client|session){_PEOPLE}_?(id|uid|uuid|guid)|uid|email)|user(_?name)?"
+)
 _ID_NAME = re.compile(r"(.*_)?(id|uuid|guid)")
 # A verdict is about the items and places of the logs, and not about others that might be drawn.
 _THING_NAME = re.compile(
     r"(.*_)?(item|product|sku|article|ad|creative|content|video|category|brand|campaign|offer"
     r"|action|arm|variant|experiment|segment|slot|position|page|country|region|city|day|hour)_id"
 )
+_ATTRIBUTE_NAME = re.compile(r"(.*_)?(device(_?name)?|session_?(no|num|number))")
 _ID_VALUE = r"^([A-Za-z]+[_-]?\d+|[0-9a-fA-F-]{16,}|\S+@\S+)$"
 _MIN_VALUES = 20  # with fewer, an id that names no person is more likely a category
 _ROLES = {*ARRAY_COLUMNS, "sequence_number_ordinal", "next_action", "model_version", "decision_id"}
@@ -68,7 +73,7 @@ def find_recurring_ids(dataset: Dataset, chosen: Bools) -> dict[str, Ints]:
     for name, hashes in parts.items():
         ids = np.concatenate(hashes)
         values = len(np.unique(ids[ids != 0]))
-        if values >= (2 if _PERSON_NAME.fullmatch(_snake_case(name)) else _MIN_VALUES):
+        if values >= (2 if _SURELY_PERSON.fullmatch(_snake_case(name)) else _MIN_VALUES):
             distinct, numbers = np.unique(np.where(ids != 0, ids, units), return_inverse=True)
             if len(distinct) < 0.9 * len(np.unique(units)):
                 found[name] = numbers
@@ -111,6 +116,8 @@ def _snake_case(name: str) -> str:
 
 def _is_id_name(name: str) -> bool:
     name = _snake_case(name)
+    if _ATTRIBUTE_NAME.fullmatch(name):
+        return False
     is_other_id = _ID_NAME.fullmatch(name) and not _THING_NAME.fullmatch(name)
     return bool(_PERSON_NAME.fullmatch(name) or is_other_id)
 

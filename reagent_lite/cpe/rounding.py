@@ -20,28 +20,24 @@ _USUAL_EPSILONS = np.array([0.001, 0.005, 0.01, 0.02, *np.arange(1, 21) / 20])
 _MAX_DESIGNED_VALUES = 8
 _RUN = 5  # so many neighboring values show a probability that varies continuously
 _FLOAT32 = 1e-7
+_MOST = 0.9  # the others may come from a fallback, or from a logger that was mended since
 
 
 def rounded_propensities(evidence: Evidence) -> Iterator[Finding]:
     problem, propensities = evidence.problem, evidence.behavior.propensities
     if propensities.source != "logged" or evidence.kind == "model":
         return
-    logged, candidates = problem.episodes.propensity[problem.rows], None
-    free = np.ones(len(logged), dtype=bool)
-    if problem.episodes.schema.action_space.finite:
-        free = problem.candidate_count[problem.rows] > 1
-        candidates = problem.candidate_count[problem.rows][free]
-    decimals = next((n for n in _DECIMALS if _is_multiple(logged[free], 10.0**-n).all()), None)
-    if decimals is None or not free.any():
-        return
-    if _is_designed(logged[free], candidates, decimals) and not _is_contradicted(evidence):
+    logged = problem.episodes.propensity[problem.rows]
+    rounding = _find_rounding(evidence, logged)
+    if rounding is None:
         return
 
+    decimals, rounded = rounding
     half = 10.0**-decimals / 2
-    logged = np.where(free, logged, 1.0)
+    logged = np.where(rounded, logged, 1.0)
     # The relative change of a weight, if the true propensity is the least or the most possible.
-    rise = np.where(free, half / (logged - half), 0.0)
-    fall = np.where(free, -half / (logged + half), 0.0)
+    rise = np.where(rounded, half / (logged - half), 0.0)
+    fall = np.where(rounded, -half / (logged + half), 0.0)
 
     def interval(claim: Claim) -> tuple[float, float]:
         policy, baseline = (_slopes(evidence, each, claim) for each in compared(evidence))
@@ -49,7 +45,7 @@ def rounded_propensities(evidence: Evidence) -> Iterator[Finding]:
         return shifted(evidence, claim, changes.min(axis=0).sum(), changes.max(axis=0).sum())
 
     if found := stress(evidence, interval):
-        least = logged[free].min()
+        least = logged[rounded].min()
         yield found.finding(
             "rounded_propensities",
             f"The propensities seem to be rounded to {_DECIMALS[decimals]}: a logged {least:.4g} "
@@ -57,6 +53,27 @@ def rounded_propensities(evidence: Evidence) -> Iterator[Finding]:
             "Log action_probability with all its digits. If these values are exact, set "
             "gate.accept=[rounded_propensities].",
         )
+
+
+def _find_rounding(evidence: Evidence, logged: Floats) -> tuple[int, Bools] | None:
+    """The decimals that the propensities seem to be rounded to, and the rows that are."""
+    problem = evidence.problem
+    finite = problem.episodes.schema.action_space.finite
+    candidates = problem.candidate_count[problem.rows]
+    free = candidates > 1 if finite else np.ones(len(logged), dtype=bool)
+    if not free.any():
+        return None
+    for decimals in _DECIMALS:
+        rounded = free & _is_multiple(logged, 10.0**-decimals)
+        is_all = bool((rounded == free).all())
+        # By inverse propensity, so that a common 0.9 does not hide the digits of the rare actions.
+        if (1 / logged[rounded]).sum() < _MOST * (1 / logged[free]).sum():
+            continue
+        if not _is_designed(logged[rounded], candidates[rounded] if finite else None, decimals):
+            return decimals, rounded
+        if is_all:
+            return (decimals, rounded) if _is_contradicted(evidence) else None
+    return None
 
 
 def _is_multiple(values: Floats, step: float) -> Bools:

@@ -178,10 +178,16 @@ def _tail(arrivals: Arrivals, cohorts: Cohorts, reach: float) -> Arrivals | None
     start = _quantile(arrivals.delay[late], arrivals.rows[late], 0.25)
     used = arrivals.delay >= start
     rows = arrivals.rows[used]
-    if rows.sum() < _MIN_TAIL_ROWS or start >= reach:
-        return None
     # Feedback that shows no sign of slowing gets the longest mean, which is the logs' own span.
     means = np.geomspace(1e-3, 1, 70) * cohorts.age[-1]
+    if start >= reach:
+        # It has only begun to come, on the oldest decisions, so nothing says when it will slow.
+        is_most = rows.sum() > arrivals.rows.sum() / 2
+        if reach == cohorts.age[-1] or not (is_most or rows.sum() >= _MIN_TAIL_ROWS):
+            return None
+        start, means = min(start, cohorts.age[-2]), means[-1:]
+    elif rows.sum() < _MIN_TAIL_ROWS:
+        return None
     watched = (cohorts.age - start).clip(0)
     exposure = -np.expm1(-watched / means[:, None]) @ cohorts.decisions
     waited = rows @ (arrivals.delay[used] - start)

@@ -18,6 +18,8 @@ class Cpe(Section):
     """The discount of the estimated return; by default `gamma`."""
     horizon: PositiveInt | None = None
     """The steps that count; by default the whole episode."""
+    leave_out_running: bool = False
+    """Score only episodes that began early enough to end, and let no model continue the others."""
     folds: int = Field(3, ge=2, le=20)
     """The folds for cross-fitting, by which no model scores the units that it was fitted on."""
     trees: PositiveInt = 8

@@ -74,6 +74,22 @@ def test_transitions_without_measured_delays_are_held_too(tmp_path, window):
     assert "late_feedback" in codes(rl.evaluate(tmp_path / "t", target_column="candidate"))
 
 
+def test_feedback_that_has_only_begun_to_come_holds(tmp_path):
+    case = traps.late_feedback(0, trap=True, days=6.95, fixed=True)
+    assert (
+        0
+        < (case.feedback.decision_id.isin(case.logs.decision_id[case.logs.action == "old"])).sum()
+        < 20
+    )
+    assert codes(case.evaluate(tmp_path)) == {"late_feedback"}
+
+
+def test_an_action_without_any_feedback_is_named(tmp_path):
+    report = traps.late_feedback(0, trap=True, days=5, fixed=True).evaluate(tmp_path)
+    assert "'old'" in text_of(report, "action_without_feedback")
+    assert "the 5d" in text_of(report, "action_without_feedback")
+
+
 def test_a_late_metric_cannot_pass_its_ceiling_by_being_late(tmp_path):
     rng, rows = np.random.default_rng(0), 4000
     new, segment = coin(rng, rows)
@@ -142,6 +158,9 @@ def test_truncated_episodes_must_not_hide_a_cost_that_their_states_do_not_show(t
     logs["reward"] += took * (0.9 * (step == 7) - 0.65 * (step == 4)) + 3 * (step == 0)
     report = Case(logs, -0.012, {}).evaluate(tmp_path)
     assert codes(report) >= {"running_episodes"}
+    mended = Case(logs, -0.012, {}).evaluate(tmp_path, advised(report, "running_episodes"))
+    assert "running_episodes" not in codes(mended) and near(mended.lift, -0.012, 0.05)
+    assert mended.data.left_out["running_episodes"] == pytest.approx(2500 * 7 / 24, rel=0.15)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -200,6 +219,17 @@ def test_a_lift_that_holds_across_users_ships_and_items_are_no_users(tmp_path):
     assert not mentions(of_items, "recurring_units")
 
 
+@pytest.mark.parametrize(("name", "values"), [("device", 2), ("member", 2), ("session_number", 25)])
+def test_an_attribute_that_is_named_like_a_person_is_no_unit(tmp_path, name, values):
+    rng, rows = np.random.default_rng(0), 2000
+    new, value = rng.random(rows) < 0.5, rng.integers(values, size=rows)
+    reward = new * np.where(value == 0, 0.3 * values, 0.1) + rng.normal(0, 0.3, rows)
+    report = Case(table(new, reward, 0, **{f"state_features.{name}": value}), 0.2).evaluate(
+        tmp_path
+    )
+    assert report.verdict == "ship" and not mentions(report, "recurring_units")
+
+
 # Rounded propensities.
 
 
@@ -229,6 +259,12 @@ def test_the_same_logs_ship_with_all_digits_and_hold_with_one(tmp_path):
     assert codes(noisy_bandit(chance, chance.round(1)).evaluate(tmp_path)) == {
         "rounded_propensities"
     }
+
+
+def test_a_few_rows_with_all_their_digits_do_not_hide_the_rounding(tmp_path):
+    chance = np.random.default_rng(1).uniform(0.1, 0.9, 6000)
+    logged = np.where(np.arange(6000) < 100, chance, chance.round(1))
+    assert codes(noisy_bandit(chance, logged).evaluate(tmp_path)) == {"rounded_propensities"}
 
 
 # Estimated propensities.
