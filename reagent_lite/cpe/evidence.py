@@ -128,6 +128,11 @@ class Evidence:
         """The sampling weight of each of those episodes."""
         return self.problem.all_scored.sample_weight
 
+    @property
+    def reject_below(self) -> float:
+        """Zero, unless a negative `gate.min_lift` accepts a policy that is a little worse."""
+        return min(self.gate.min_lift, 0.0)
+
     @cached_property
     def limits(self) -> list[Claim]:
         """That each guardrail and ceiling is kept, for the metrics that have a lift."""
@@ -145,8 +150,8 @@ class Evidence:
         headline = self.outcome.headline
         if headline is None or (lift := self.estimates.lift(headline.estimator)) is None:
             return []
-        if lift.value < min(self.gate.min_lift, 0):
-            return [Claim(None, self.estimates, lift, 0.0, -1)]
+        if lift.value < self.reject_below:
+            return [Claim(None, self.estimates, lift, self.reject_below, -1)]
         return [Claim(None, self.estimates, lift, self.gate.min_lift, 1), *self.limits]
 
     @cached_property
@@ -178,7 +183,7 @@ class Evidence:
         low, high = self.bounds(lift)
         if low > self.gate.min_lift:
             return "ship"
-        return "reject" if high < 0 else "hold"
+        return "reject" if high < self.reject_below else "hold"
 
     @property
     def propensity_advice(self) -> str:

@@ -34,8 +34,9 @@ def judge(evidence: Evidence, earlier: list[Reason]) -> tuple[Verdict, list[Reas
             return "hold", breaches + reasons
         text = f"The lift's whole interval is above {least:g}, and no check fails."
         return "ship", [Reason(code="lift_above_minimum", text=text), *reasons]
-    if lift.high < 0:
-        text = "The lift's whole interval is below zero: the policy is worse than the baseline."
+    if lift.high < evidence.reject_below:
+        bar = f"{least:g}" if least < 0 else "zero"
+        text = f"The lift's whole interval is below {bar}: the policy is worse than the baseline."
         return "reject", [Reason(code="lift_below_zero", text=text), *reasons]
     return "hold", [_undecided(evidence, lift), *breaches, *reasons]
 
@@ -77,7 +78,8 @@ def _undecided(evidence: Evidence, lift: Interval) -> Reason:
     elif lift.value <= least:
         text = (
             f"The estimated lift, {lift.value:.3g}, is not above {least:g}, and the logs do not "
-            "show the policy to be worse either. Keep the baseline, or try another policy."
+            f"show it to be below {evidence.reject_below:g} either. Keep the baseline, or try "
+            "another policy."
         )
     else:
         quantile = ndtri((1 + intervals.bonferroni(intervals.LEVEL, evidence.comparisons)) / 2)

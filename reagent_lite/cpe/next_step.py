@@ -61,6 +61,7 @@ STEPS = {
 # it puts real traffic at risk.
 _PRIORITY: list[StepCode] = ["fix_logs", "add_history", "explore_more", "gather_more", "canary"]
 _CANARY_SHARES = (0.05, 0.1, 0.25)
+_LONGEST_CANARY = 1000  # times the units that were scored
 _SEQUENTIAL_COST = 2.5  # the units that a confidence sequence needs, over those of a fixed test
 
 
@@ -81,10 +82,13 @@ def choose_next_step(
     codes = [reason.code for reason in reasons if reason.blocks]
     if why_not := _cannot_pass(evidence, codes):
         return NextStep(code="discard", text=why_not)
-    lift = evidence.outcome.lift
-    is_promising = lift is not None and lift.value > evidence.gate.min_lift
-    is_promising &= all(claim.margin(claim.lift.value) >= 0 for claim in evidence.limits)
+    is_promising = _is_promising(evidence)
     steps = {code: _step(code, is_promising) for code in codes}
+    if len(evidence.unit) < evidence.gate.min_effective_sample_size:
+        # No behavior policy would get enough effective episodes out of so few.
+        for code in steps.keys() & {"low_effective_sample_size", "heavy_weights", "model_only"}:
+            if steps[code] == "explore_more":
+                steps[code] = "gather_more"
     step: StepCode = min(steps.values(), key=_PRIORITY.index, default="gather_more")
     if step == "canary":
         canary = _smallest_timely_canary(evidence)
@@ -133,6 +137,17 @@ def with_deployment(step: NextStep, arms: Arms) -> NextStep:
     return step
 
 
+def _is_promising(evidence: Evidence) -> bool:
+    """Whether the estimates pass, and by enough for a live test to confirm them some day."""
+    lift = evidence.outcome.lift
+    if lift is None or lift.value <= evidence.gate.min_lift:
+        return False
+    if any(claim.margin(claim.lift.value) < 0 for claim in evidence.limits):
+        return False
+    needed = _smallest_timely_canary(evidence).units or 0
+    return needed <= _LONGEST_CANARY * (int(evidence.unit.max()) + 1)
+
+
 def _step(code: str, is_promising: bool) -> StepCode:
     rule = STEPS.get(code, _Rule("fix_logs"))
     return "canary" if rule.live_test_settles and is_promising else rule.step
@@ -158,7 +173,7 @@ def _advice(step: StepCode, reason: Reason | None) -> str:
     """What to do, and then the reason that calls for it, which has the particulars."""
     opening = {
         "fix_logs": "Correct the logs or the settings, and evaluate again.",
-        "explore_more": "Log with a behavior policy that explores more, and evaluate again.",
+        "explore_more": "Log with more exploration of this policy's actions, and evaluate again.",
         "gather_more": "Keep the baseline for now, and evaluate again on more logs.",
     }[step]
     return f"{opening} {reason.text}" if reason else opening

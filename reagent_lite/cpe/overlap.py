@@ -267,11 +267,14 @@ def _truncation(evidence: Evidence) -> Iterator[Reason]:
     if doubt is None:
         text += ". It assumes that they go on as they were logged, and the logged steps agree."
     else:
-        shortest = problem.trajectories.lengths[problem.truncated].min()
-        text += (
-            f", and {doubt}. Log longer episodes. Setting cpe.horizon={shortest} would avoid that "
-            f"estimate, but {SHORTER_HORIZON}."
-        )
+        lengths = problem.trajectories.lengths[problem.truncated]
+        text += f", and {doubt}. Log longer episodes."
+        # The end of the logs cuts episodes at every length, and then no horizon is of any use.
+        if len(lengths) and 2 * lengths.min() >= np.median(lengths):
+            text += (
+                f" Setting cpe.horizon={lengths.min()} would avoid that estimate, but "
+                f"{SHORTER_HORIZON}."
+            )
     yield blocking("value_past_cuts", text, unless=doubt is None)
 
 

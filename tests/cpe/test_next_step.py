@@ -47,7 +47,11 @@ def test_every_code_that_can_force_hold_has_a_step():
         (BETTER, {"gate.min_lift": 100}, "discard"),
         (BETTER, {"gate.min_units": 5000}, "gather_more"),
         (BETTER, {"gate.min_effective_sample_size": 1e6}, "canary"),
-        (WORSE, {"gate.min_effective_sample_size": 1e6}, "explore_more"),
+        (
+            WORSE,
+            {"gate.min_effective_sample_size": 1990, "gate.min_effective_share": 0},
+            "explore_more",
+        ),
     ],
 )
 def test_the_step_follows_from_the_reasons(target, settings, step):
@@ -60,6 +64,29 @@ def test_hidden_state_gets_a_number_of_history_steps_that_reaches_it():
     assert (step.code, step.reason) == ("add_history", "hidden_state")
     assert 3 <= step.history_steps <= 32 and f"history.steps={step.history_steps}," in step.text
     rl.load_settings({"history.steps": step.history_steps})
+
+
+def with_exact_lift(rows, lift):
+    """Logs in which the difference of the two actions' mean rewards is exactly twice the lift."""
+    logs = bandit_logs(rows, lift=0).assign(state_features=[{"kind": 0}] * rows)
+    logs["reward"] -= logs.groupby("action")["reward"].transform("mean")
+    return logs.assign(reward=logs["reward"] + 2 * lift * (logs["action"] == "b"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "lift", "min_lift", "verdict", "step"),
+    [
+        (2500, 0.025, 0, "hold", "canary"),  # the standard error is 0.02
+        (2500, 0.003, 0, "hold", "gather_more"),  # a live test would need ten million units
+        (2500, -0.08, -0.1, "hold", "canary"),  # worse, but perhaps within the accepted loss
+        (2500, -0.2, -0.1, "reject", "discard"),
+        (60, -0.1, 0, "hold", "gather_more"),  # a coin cannot explore any more than it does
+    ],
+)
+def test_the_step_fits_the_size_of_the_lift_and_of_the_logs(rows, lift, min_lift, verdict, step):
+    settings = ONE_STEP | {"gate.min_lift": min_lift}
+    report = rl.evaluate(with_exact_lift(rows, lift), target_column="target", settings=settings)
+    assert (report.verdict, report.next_step.code) == (verdict, step)
 
 
 def test_faulty_logs_get_no_canary_however_large_the_lift():
