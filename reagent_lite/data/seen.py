@@ -196,7 +196,7 @@ def _shares_extremes(dataset: Dataset, inputs: Schema) -> str | None:
     rounded = (close > 0) & (nearby <= _FEW_NEARBY)
     exact = (equal > 0) & hardly_repeats[:, None]
     if exact.sum() > hardly_repeats.sum() or rounded.mean() > 0.5:  # over half of the extremes
-        return features[(exact | rounded).sum(axis=1).argmax()].name
+        return features[int((exact | rounded).sum(axis=1).argmax())].name
     return None
 
 

@@ -224,9 +224,8 @@ def test_an_attribute_that_is_named_like_a_person_is_no_unit(tmp_path, name, val
     rng, rows = np.random.default_rng(0), 2000
     new, value = rng.random(rows) < 0.5, rng.integers(values, size=rows)
     reward = new * np.where(value == 0, 0.3 * values, 0.1) + rng.normal(0, 0.3, rows)
-    report = Case(table(new, reward, 0, **{f"state_features.{name}": value}), 0.2).evaluate(
-        tmp_path
-    )
+    logs = table(new, reward, 0, **{name: value})
+    report = Case(logs, 0.2).evaluate(tmp_path, {"columns.state_features": [name]})
     assert report.verdict == "ship" and not mentions(report, "recurring_units")
 
 
