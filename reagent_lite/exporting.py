@@ -47,9 +47,11 @@ def export_checkpoint(
 ) -> BundleManifest:
     """Write a bundle. Without the code of a custom encoder, the run's stored graph is used."""
     seen, policy = run.seen(), None
+    if (tie_temperature := run.tie_temperature(checkpoint)) and exploration.epsilon is not None:
+        exploration = exploration.model_copy(update={"tie_temperature": tie_temperature})
     graph = run.load_graph(checkpoint) if run.lacks_encoder else None
     if graph is None:
-        policy = run.policy(checkpoint)
+        policy = run.priced_policy(checkpoint)
         graph = to_onnx(policy)
     recipe, settings = run.plan.recipe(checkpoint.recipe), run.plan.settings
     with atomic_folder(output, is_bundle) as scratch:
@@ -64,6 +66,7 @@ def export_checkpoint(
             time_unit=settings.time_unit,
             filter_threshold=recipe.filter_threshold,
             trained_on=run.plan.trained_on,
+            constraints=settings.constraints,
             seen=seen,
         )
         manifest, bundle = write(), Bundle(scratch)

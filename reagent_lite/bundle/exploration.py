@@ -12,13 +12,15 @@ _EDGE = 1e-7  # keeps an action at the very end of its range from mapping to inf
 
 
 class Exploration(BaseModel):
-    """Exactly one of these is set. Greedy is an epsilon of 0."""
+    """Exactly one of the first three is set. Greedy is an epsilon of 0."""
 
     model_config = ConfigDict(frozen=True)
 
     epsilon: float | None = None
     temperature: float | None = None
     noise: float | None = None
+    tie_temperature: float | None = None
+    """With `epsilon`, for a budget: the greedy choice is a softmax at this low temperature."""
 
 
 def bcq_filter(q_values: Floats, imitation: Floats, offsets: Ints, threshold: float) -> Floats:
@@ -37,7 +39,10 @@ def probabilities(scores: Floats, offsets: Ints, exploration: Exploration) -> Fl
         result = weights / _state_sum(weights, offsets)
     else:
         epsilon = exploration.epsilon or 0.0
-        best = (scores == _state_max(scores, offsets)).astype(np.float64)
+        if exploration.tie_temperature is None:
+            best = (scores == _state_max(scores, offsets)).astype(np.float64)
+        else:
+            best = np.exp((scores - _state_max(scores, offsets)) / exploration.tie_temperature)
         greedy = best * ((1 - epsilon) / _state_sum(best, offsets))
         result = greedy + epsilon / _state_count(offsets)
     return np.asarray(result)

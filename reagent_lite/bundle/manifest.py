@@ -15,7 +15,7 @@ from reagent_lite.errors import InputError, newer_format
 from reagent_lite.output import PathLike, contents
 
 FORMAT_VERSION = 2
-"""The newest version that can be read. `Schema.format_version` is the one to write."""
+"""The newest version that can be read. A bundle is written in the oldest that can hold it."""
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "policy.onnx"
 SEEN_FILE = "seen_episodes.npy"
@@ -52,6 +52,8 @@ class BundleManifest(BaseModel):
     """SHA-256 by file name."""
     trained_on: TrainedOn | None = None
     """None for a policy that never saw logs."""
+    constraints: dict[str, float] = {}
+    """The limits that it was trained to keep, which an evaluation checks."""
 
 
 def checksum(content: bytes) -> str:
@@ -139,6 +141,7 @@ def write_bundle(
     time_unit: float | None = None,
     filter_threshold: float | None = None,
     trained_on: TrainedOn | None = None,
+    constraints: Mapping[str, float] | None = None,
     seen: bytes | None = None,
     more_files: Mapping[str, bytes] | None = None,
 ) -> BundleManifest:
@@ -146,7 +149,7 @@ def write_bundle(
     if seen:
         files[SEEN_FILE] = seen
     manifest = BundleManifest(
-        format_version=inputs.format_version,
+        format_version=max(inputs.format_version, 2 if constraints else 1),
         model_version=model_version(graph, inputs, exploration, filter_threshold),
         algorithm=algorithm,
         gamma=gamma,
@@ -156,6 +159,7 @@ def write_bundle(
         filter_threshold=filter_threshold,
         checksums={name: checksum(content) for name, content in files.items()},
         trained_on=trained_on,
+        constraints=dict(constraints or {}),
     )
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():

@@ -12,6 +12,7 @@ from reagent_lite.arrays import Bools, Floats, Ints
 from reagent_lite.cpe import diagnostics, gate, intervals, outcomes, overlap
 from reagent_lite.cpe.behavior import find_propensities
 from reagent_lite.cpe.clock import Clock
+from reagent_lite.cpe.constraints import summarize_constraint
 from reagent_lite.cpe.deployment_file import Arms
 from reagent_lite.cpe.diagnostics import BehaviorChecks
 from reagent_lite.cpe.evidence import Evidence, Support
@@ -19,7 +20,7 @@ from reagent_lite.cpe.explanation import explain
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.log_faults import LogFacts, check_logs, with_accepted
 from reagent_lite.cpe.markov import check_and_refit
-from reagent_lite.cpe.metrics import per_decision, summarize_metric
+from reagent_lite.cpe.metrics import events, per_decision, summarize_metric, unseen_change
 from reagent_lite.cpe.next_step import choose_next_step
 from reagent_lite.cpe.outcomes import Fitted
 from reagent_lite.cpe.over_time import lift_over_time
@@ -49,6 +50,8 @@ _ABOUT_THE_LIFT = {
     "mixed_loggers",
     "guardrail",
     "ceiling",
+    "constraint",
+    "baseline_over_limit",
     "rare_metric",
     "constant_metric",
 }
@@ -131,7 +134,7 @@ def assess(
 
 
 def rank(assessments: Iterable[Assessment]) -> Comparison:
-    """Best first: by verdict, then those that fail no check, then by the estimated lift."""
+    """Best first: by verdict, by keeping the limits, by failing no check, and by the lift."""
     ranked = sorted(assessments, key=_rank_key)
     best = ranked[0]
     # The best was picked after seeing the estimates, so any pair might have been reported.
@@ -183,7 +186,7 @@ def _gather(
     )
     baseline_name = baseline.name if isinstance(baseline, TargetPolicy) else "logged"
 
-    metrics, guarded = {}, {}
+    metrics, guarded, constraints = {}, {}, {}
     if names := list(problem.episodes.metrics):
         decisions = outcomes.estimate_signal(targets, logged, len(names) + 1)
     for signal, name in enumerate(names, start=1):
@@ -193,6 +196,11 @@ def _gather(
         metrics[name] = summarize_metric(name, outcome, mean, targets, settings.gate)
         if name in settings.gate.guardrails or name in settings.gate.ceilings:
             guarded[name] = of_metric
+        if name in settings.constraints:
+            unseen = unseen_change(targets, events(targets[0], signal), settings.gate)
+            constraints[name] = summarize_constraint(
+                name, mean, of_metric, decisions, headline, unseen, settings
+            )
 
     supports = [
         Support(
@@ -220,6 +228,7 @@ def _gather(
         guarded=guarded,
         outcome=outcomes.outcome(problem, estimates, headline, baseline_name, comparisons),
         metrics=metrics,
+        constraints=constraints,
         bootstrapped_share=_bootstrapped_share(targets, logged, kind),
         converged=all(each.model.converged for each in (*targets, logged) if each.model),
         mixed_versions=len(logs.model_versions) if baseline is None else 0,
@@ -267,6 +276,7 @@ def _report(
         caveats=gate.caveats(evidence),
         one_step=outcomes.one_step_outcome(evidence.supports[0].fitted, evidence.comparisons),
         metrics=evidence.metrics,
+        constraints=evidence.constraints,
         min_lift=settings.gate.min_lift,
         diagnostics=_diagnostics(evidence, reasons),
         action_shift=diagnostics.action_shift(problem, problem.targets[0], settings.seed),
@@ -366,10 +376,12 @@ def _is_reliable(assessment: Assessment) -> bool:
     return all(each.code in _ABOUT_THE_LIFT for each in assessment.report.reasons if each.blocks)
 
 
-def _rank_key(assessment: Assessment) -> tuple[int, bool, float]:
+def _rank_key(assessment: Assessment) -> tuple[int, bool, bool, float]:
     report = assessment.report
     verdict = ("ship", "hold", "reject").index(report.verdict)
-    return verdict, not _is_reliable(assessment), -report.lift.value if report.lift else np.inf
+    overspends = any(each.is_broken for each in report.constraints.values())
+    loss = -report.lift.value if report.lift else np.inf
+    return verdict, overspends, not _is_reliable(assessment), loss
 
 
 def _gap(other: Assessment, best: Assessment, pairs: int) -> Interval | None:

@@ -184,7 +184,7 @@ def _not_due(dataset: Dataset, sample: _Sample, settings: Settings) -> Censoring
     delays = dataset.manifest.feedback_delays
     assert delays is not None
     ages = decision_ages(dataset.read(sample.chosen, ["timestamp", "sequence_number"]), delays)
-    limited = [f"metrics.{name}" for name in (*settings.gate.guardrails, *settings.gate.ceilings)]
+    limited = [f"metrics.{name}" for name in settings.limited_metrics]
     pending, slowest = np.zeros(len(ages)), REWARD
     for signal in (REWARD, *limited):
         for curve in delays.curves.get(signal, {}).values():

@@ -16,6 +16,7 @@ from reagent_lite.cpe.marginal import MarginalWeights
 from reagent_lite.cpe.outcomes import Estimates, Fitted
 from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import (
+    Constraint,
     EvidenceKind,
     Interval,
     MarkovCheck,
@@ -104,6 +105,7 @@ class Evidence:
     """Those of the metrics that have a guardrail or a ceiling."""
     outcome: Outcome
     metrics: dict[str, Metric]
+    constraints: dict[str, Constraint]
     bootstrapped_share: float
     converged: bool
     mixed_versions: int

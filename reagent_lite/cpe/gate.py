@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtri
 
-from reagent_lite.cpe import discounting, intervals, metrics, over_time, overlap, tails
+from reagent_lite.cpe import constraints, discounting, intervals, metrics, over_time, overlap, tails
 from reagent_lite.cpe.estimators import ESTIMATORS
 from reagent_lite.cpe.evidence import SHORTER_HORIZON, Evidence, blocking
 from reagent_lite.cpe.report import Interval, Reason, Verdict
@@ -26,7 +26,7 @@ def judge(evidence: Evidence, earlier: list[Reason]) -> tuple[Verdict, list[Reas
     reasons = [reason for check in _CHECKS for reason in check(evidence)] + earlier
     reasons.sort(key=lambda reason: not reason.blocks)
     lift, least = evidence.outcome.lift, evidence.gate.min_lift
-    breaches = list(metrics.broken_limits(evidence))
+    breaches = [*metrics.broken_limits(evidence), *constraints.broken_constraints(evidence)]
     if lift is None or any(reason.blocks for reason in reasons):
         return "hold", breaches + reasons
     if lift.low > least:
@@ -34,11 +34,14 @@ def judge(evidence: Evidence, earlier: list[Reason]) -> tuple[Verdict, list[Reas
             return "hold", breaches + reasons
         text = f"The lift's whole interval is above {least:g}, and no check fails."
         return "ship", [Reason(code="lift_above_minimum", text=text), *reasons]
+    of_baseline = list(constraints.baseline_over_limit(evidence, lift))
+    if any(reason.blocks for reason in of_baseline):
+        return "hold", [*of_baseline, *breaches, *reasons]
     if lift.high < evidence.reject_below:
         bar = f"{least:g}" if least < 0 else "zero"
         text = f"The lift's whole interval is below {bar}: the policy is worse than the baseline."
         return "reject", [Reason(code="lift_below_zero", text=text), *reasons]
-    return "hold", [_undecided(evidence, lift), *breaches, *reasons]
+    return "hold", [_undecided(evidence, lift), *breaches, *of_baseline, *reasons]
 
 
 def caveats(evidence: Evidence) -> dict[str, str]:
@@ -240,4 +243,5 @@ _CHECKS = (
     tails.heavy_tails,
     over_time.recent_lift,
     discounting.uncounted_decisions,
+    constraints.uncounted_spending,
 )

@@ -203,7 +203,7 @@ def _sample(dataset: Dataset, chosen: Bools, extra: Bools, rows: int) -> Bools:
 
 def _bytes_per_score(dataset: Dataset, settings: Settings) -> int:
     """What each streamed episode takes: its influence on every estimate, and working space."""
-    kept = len(settings.gate.guardrails.keys() | settings.gate.ceilings.keys())
+    kept = len(settings.limited_metrics)
     in_passing = 2 if dataset.manifest.table.metrics else 0
     return _BYTES_PER_SCORE + _BYTES_PER_METRIC * (kept + in_passing)
 

@@ -8,11 +8,11 @@ from scipy.special import ndtr, ndtri
 from reagent_lite.arrays import Floats
 from reagent_lite.cpe import estimators, intervals, memory
 from reagent_lite.cpe.behavior import Propensities
+from reagent_lite.cpe.constraints import allowed_mean
 from reagent_lite.cpe.fqe import choose_history
 from reagent_lite.cpe.intervals import Estimate
 from reagent_lite.cpe.memory import Bias, Measurements
 from reagent_lite.cpe.outcomes import Fitted, fit_policies
-from reagent_lite.cpe.problem import Problem
 from reagent_lite.cpe.report import MarkovCheck
 from reagent_lite.cpe.samples import Rows
 from reagent_lite.settings import Settings
@@ -63,7 +63,7 @@ def check_and_refit(
     most = memory.most_lags(problem.trajectories)
     if most == 0 or not all(target.sample().marginal for target in targets):
         return Checked(targets, behavior)
-    bars = _bars(problem, settings)
+    bars = _bars(targets, behavior, settings)
     found = {s: _examine(targets, behavior, s, bar, settings) for s, bar in bars.items()}
     first_p_value, steps, history = _p_value(found), 0, None
     stressed = {signal: each.stressed for signal, each in found.items()}
@@ -115,15 +115,26 @@ def _lift(values: Floats) -> Floats:
     return values[..., 0] - values[..., 1]
 
 
-def _bars(problem: Problem, settings: Settings) -> dict[int, list[float]]:
+def _bars(targets: list[Fitted], behavior: Fitted, settings: Settings) -> dict[int, list[float]]:
     """For each signal that bears on the verdict, the lifts that it must not cross."""
     gate, bars = settings.gate, {0: [settings.gate.min_lift]}
-    for signal, name in enumerate(problem.episodes.metrics, start=1):
+    names = behavior.problem.episodes.metrics
+    for signal, name in enumerate(names, start=1):
         if name in gate.guardrails:
             bars[signal] = [-gate.guardrails[name]]
         if name in gate.ceilings:
             bars.setdefault(signal, []).append(gate.ceilings[name])
+        if name in settings.constraints:
+            decisions = estimators.mdr(targets[0].rows(len(names) + 1)).value
+            baseline = _baseline(targets, behavior, signal).value
+            bars.setdefault(signal, []).append(allowed_mean(name, settings) * decisions - baseline)
     return bars
+
+
+def _baseline(targets: list[Fitted], behavior: Fitted, signal: int) -> Estimate:
+    if len(targets) == 2:
+        return estimators.mdr(targets[1].rows(signal))
+    return estimators.logged(behavior.rows(signal))
 
 
 def _p_value(found: dict[int, Findings]) -> float:
@@ -134,11 +145,7 @@ def _examine(
     targets: list[Fitted], behavior: Fitted, signal: int, bars: list[float], settings: Settings
 ) -> Findings:
     samples = [target.rows(signal) for target in targets]
-    policy = estimators.mdr(samples[0])
-    if len(samples) == 2:
-        baseline = estimators.mdr(samples[1])
-    else:
-        baseline = estimators.logged(behavior.rows(signal))
+    policy, baseline = estimators.mdr(samples[0]), _baseline(targets, behavior, signal)
     lift = policy - baseline
     margin = min(abs(lift.value - bar) for bar in bars)
     tolerance = settings.gate.memory_tolerance * margin

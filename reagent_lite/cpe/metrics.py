@@ -25,15 +25,20 @@ def events(fitted: Fitted, signal: int) -> Floats:
     return sizes
 
 
+def unseen_change(targets: list[Fitted], sizes: Floats, gate: Gate) -> float:
+    """How far a metric's return could move unseen; 0 if it has enough `events` for an interval."""
+    if len(sizes) >= gate.min_events:
+        return 0.0
+    return _reach_of_rare_events(sizes, min(each.effective_sample_size for each in targets))
+
+
 def summarize_metric(
     name: str, outcome: Outcome, per_decision: PerDecision, targets: list[Fitted], gate: Gate
 ) -> Metric:
     """The metric's part of the report, with whether it keeps its guardrail and its ceiling."""
     problem, lift = targets[0].problem, outcome.lift
     sizes = events(targets[0], 1 + list(problem.episodes.metrics).index(name))
-    unseen = 0.0
-    if len(sizes) < gate.min_events:
-        unseen = _reach_of_rare_events(sizes, min(each.effective_sample_size for each in targets))
+    unseen = unseen_change(targets, sizes, gate)
     guardrail, ceiling = gate.guardrails.get(name), gate.ceilings.get(name)
     fall = max(-lift.low, unseen) if lift else np.inf
     rise = max(lift.high, unseen) if lift else np.inf

@@ -22,6 +22,8 @@ STEPS = {
     "lift_uncertain": _Rule("gather_more", live_test_settles=True),
     "guardrail": _Rule("gather_more", live_test_settles=True),
     "ceiling": _Rule("gather_more", live_test_settles=True),
+    "constraint": _Rule("gather_more"),  # `monitor` does not check it
+    "baseline_over_limit": _Rule("fix_logs"),
     "rare_metric": _Rule("gather_more"),
     "constant_metric": _Rule("fix_logs"),
     "few_units": _Rule("gather_more"),
@@ -156,8 +158,14 @@ def _step(code: str, is_promising: bool) -> StepCode:
 def _cannot_pass(evidence: Evidence, codes: list[str]) -> str | None:
     """Why no further data would get this policy `ship`, if the estimates are sound and show it."""
     lift, least = evidence.outcome.lift, evidence.gate.min_lift
-    if lift is None or not set(codes) <= {"lift_uncertain", "guardrail", "ceiling"}:
+    if lift is None or not set(codes) <= {"lift_uncertain", "guardrail", "ceiling", "constraint"}:
         return None
+    for name, constraint in evidence.constraints.items():
+        if constraint.is_broken:
+            return (
+                f"Keep the baseline: this policy breaks the limit of {constraint.limit:g} on "
+                f"{name!r}."
+            )
     if lift.high <= least:
         return f"Keep the baseline: this policy's lift is not above {least:g}."
     for claim in evidence.limits:

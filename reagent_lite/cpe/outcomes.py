@@ -137,8 +137,8 @@ def fit_policies(
 
 
 def limited_signals(problem: Problem, settings: Settings) -> list[int]:
-    """The reward, and each metric that has a guardrail or a ceiling."""
-    limits = settings.gate.guardrails.keys() | settings.gate.ceilings.keys()
+    """The reward, and each metric that has a guardrail, a ceiling or a constraint."""
+    limits = settings.limited_metrics
     metrics = enumerate(problem.episodes.metrics, start=1)
     return [0, *(signal for signal, name in metrics if name in limits)]
 

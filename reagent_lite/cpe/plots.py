@@ -11,6 +11,7 @@ from reagent_lite.cpe.report import (
     Interval,
     OverTime,
     Report,
+    TradeOff,
     TrainingSummary,
 )
 from reagent_lite.pages.plotting import ACCENT, COLORS, INK, MUTED, inline, new_plot
@@ -108,6 +109,21 @@ def over_time(series: OverTime, overall: Interval) -> str:
     starts = [series.label(each.start) for each in series.periods]
     axes.set_xticks(range(len(starts)), starts, rotation=25, ha="right", fontsize=8)
     axes.set(xlabel="start of the period", ylabel="lift")
+    return inline(axes)
+
+
+def trade_off(name: str, curve: list[TradeOff], limit: float) -> str:
+    """The return against the metric, each with the interval of its gain over the chosen policy."""
+    axes = new_plot(2.8)
+    points = [(p.per_decision, p.gain, p.chosen) for p in curve if p.gain]
+    axes.plot([x for x, _, _ in points], [gain.value for _, gain, _ in points], color=MUTED)
+    for x, gain, is_chosen in points:
+        axes.plot([x, x], [gain.low, gain.high], color=MUTED, linewidth=2.2)
+        color, label = (ACCENT, "chosen") if is_chosen else (MUTED, None)
+        axes.plot(x, gain.value, "o", markersize=7, color=color, label=label)
+    axes.axvline(limit, color=INK, linewidth=0.8, linestyle="--", label="limit")
+    axes.set(xlabel=f"{shortened(name)} per decision", ylabel="gain in return")
+    axes.legend(frameon=False)
     return inline(axes)
 
 

@@ -176,6 +176,27 @@ class Metric(Outcome):
     per_decision: PerDecision | None = None
 
 
+class Constraint(_Part):
+    """A metric's mean per decision, against its limit in `constraints`."""
+
+    limit: float
+    allowed: float
+    """The limit with `gate.constraint_tolerance`."""
+    policy: Interval | None
+    baseline: Interval | None
+    met: bool
+    """The logs show that the policy's mean is no more than is allowed."""
+
+    @property
+    def is_broken(self) -> bool:
+        """They show that it is more."""
+        return self.policy is not None and self.policy.low > self.allowed
+
+    @property
+    def status(self) -> str:
+        return "met" if self.met else "broken" if self.is_broken else "not shown"
+
+
 class Period(_Part):
     start: datetime | float
     end: datetime | float
@@ -288,12 +309,27 @@ class Candidate(_Part):
     chosen: bool
 
 
+class TradeOff(_Part):
+    """The policy at one multiplier of a constrained metric."""
+
+    multiplier: float
+    per_decision: float
+    """The metric's mean, as the search estimated it."""
+    value: float | None
+    """The return, on the validation episodes."""
+    gain: Interval | None
+    """That return less the chosen policy's."""
+    chosen: bool
+
+
 class TrainingSummary(_Part):
     algorithm: str
     curves: dict[str, dict[str, list[tuple[int, float]]]]
     """(step, value) by recipe and quantity."""
     candidates: list[Candidate]
     notes: list[str]
+    trade_offs: dict[str, list[TradeOff]] = {}
+    """By metric of `constraints`, from the greatest multiplier to 0."""
 
 
 class _Heading(_Part):
@@ -326,6 +362,7 @@ class Report(Outcome, _Heading):
     """By estimator: why its interval must not be taken at face value."""
     one_step: dict[str, Interval | None]
     metrics: dict[str, Metric]
+    constraints: dict[str, Constraint] = {}
     min_lift: float
     diagnostics: Diagnostics
     action_shift: list[Shift]

@@ -32,6 +32,7 @@ def print_report(report: Report) -> None:
         rows.append(("recent lift", recent.lift, f"the latest {recent.share:.0%}", False))
     print_table("value", report, rows)
     _print_metrics(report)
+    _print_trade_offs(report)
     _print_explanation("The policy", report.explanation)
     print_verdict("verdict", report)
     print_next_step("next step", report)
@@ -74,9 +75,23 @@ def _print_metrics(report: Report) -> None:
     for name, metric in report.metrics.items():
         if metric.per_decision and (baseline := metric.per_decision.baseline):
             remark = f"baseline {format_together(baseline.value, baseline.low, baseline.high)[0]}"
-            rows.append((name, metric.per_decision.policy, remark, False))
+            if limited := report.constraints.get(name):
+                remark = f"limit {limited.limit:g}, {limited.status}; {remark}"
+                rows.append((name, limited.policy, remark, True))
+            else:
+                rows.append((name, metric.per_decision.policy, remark, False))
     if rows:
         print_table("per decision", report, rows)
+
+
+def _print_trade_offs(report: Report) -> None:
+    for name, curve in (report.training.trade_offs if report.training else {}).items():
+        results.print(f"What other multipliers of {name} would return, on the validation episodes:")
+        rows: list[_Row] = []
+        for point in curve:
+            remark = f"multiplier {point.multiplier:.3g}{', chosen' if point.chosen else ''}"
+            rows.append((f"{point.per_decision:.3g} a decision", point.gain, remark, point.chosen))
+        print_table("gain", report, rows)
 
 
 def print_next_step(label: str, report: Report) -> None:

@@ -16,6 +16,7 @@ from reagent_lite.cpe.selection import Score, choose, score_policies
 from reagent_lite.data.convert import to_episodes
 from reagent_lite.exporting import export_checkpoint
 from reagent_lite.output import atomic_file, scratch_folder
+from reagent_lite.pipeline.budgeting import Budgeting, keep_limits
 from reagent_lite.pipeline.evaluate import evaluate_bundle
 from reagent_lite.training.loader import SplitDataset
 from reagent_lite.training.plan import Checkpoint
@@ -63,6 +64,14 @@ def score_checkpoints(
 
 def export_and_evaluate(run: Run, data: SplitDataset, candidates: list[Candidate]) -> Report:
     """Export the chosen checkpoint, and evaluate that very bundle on the test episodes."""
+    preferred, budgeting = run.checkpoint(), keep_limits(run, data)
+    if (chosen := run.checkpoint()) != preferred:
+        candidates = [
+            each.model_copy(
+                update={"chosen": (each.recipe, each.step) == (chosen.recipe, chosen.step)}
+            )
+            for each in candidates
+        ]
     release_memory()
     bundle = export_chosen(run)
     _log.info("Evaluating it on the test episodes.")
@@ -70,7 +79,7 @@ def export_and_evaluate(run: Run, data: SplitDataset, candidates: list[Candidate
     report = evaluate_bundle(
         data.dataset, data.parts.test, bundle, run.plan.settings, fit_on=data.parts.validation
     )
-    return save_report(run, report, candidates)
+    return save_report(run, report, candidates, budgeting)
 
 
 def export_chosen(run: Run) -> Bundle:
@@ -84,14 +93,18 @@ def export_chosen(run: Run) -> Bundle:
     return bundle
 
 
-def save_report(run: Run, report: Report, candidates: list[Candidate]) -> Report:
+def save_report(
+    run: Run, report: Report, candidates: list[Candidate], budgeting: Budgeting | None = None
+) -> Report:
     """Add how the policy was trained, and write the report into the run."""
     progress, _ = run.load_progress()
+    budgeting = budgeting or Budgeting()
     summary = TrainingSummary(
         algorithm=run.plan.recipes[0].algorithm,
         curves=progress.curves,
         candidates=candidates,
-        notes=progress.notes,
+        notes=progress.notes + budgeting.notes,
+        trade_offs=budgeting.trade_offs,
     )
     report = report.model_copy(update={"training": summary})
     with scratch_folder() as scratch:

@@ -151,12 +151,16 @@ def evaluate_bundle(
 
 
 def check_guardrails(settings: Settings, metrics: Sequence[str]) -> None:
-    limits = {"guardrails": settings.gate.guardrails, "ceilings": settings.gate.ceilings}
+    limits = {
+        "gate.guardrails": settings.gate.guardrails,
+        "gate.ceilings": settings.gate.ceilings,
+        "constraints": settings.constraints,
+    }
     for key, names in limits.items():
         for name in names:
             if name not in metrics:
                 raise InputError(
-                    f"gate.{key} names {name!r}, which is not among the logs' metrics. "
+                    f"{key} names {name!r}, which is not among the logs' metrics. "
                     f"{suggest(name, metrics, 'Remove it, or set columns.metrics.')}"
                 )
 
@@ -227,6 +231,7 @@ def _assess_logs(
         with stage("Reading and normalization"):
             dataset = Dataset(transitions)
             settings = _with_discount_of(candidates, settings)
+            settings = _with_constraints_of(candidates, settings, dataset.manifest.table.metrics)
             check_guardrails(settings, dataset.manifest.table.metrics)
             check_segments(settings, dataset.manifest.table.state_features)
             logs, policies = load(dataset, candidates + baselines, settings)
@@ -252,6 +257,29 @@ def _with_bundles(policies: list[TargetPolicy], sources: Sequence[Source]) -> li
         else policy
         for policy, source in zip(policies, sources, strict=True)
     ]
+
+
+def _with_constraints_of(
+    sources: Sequence[Source], settings: Settings, metrics: Sequence[str]
+) -> Settings:
+    """Unless `constraints` is set, all candidates must keep the limits of any bundle among them."""
+    if "constraints" in settings.model_fields_set:
+        return settings
+    limits: dict[str, float] = {}
+    for bundle in (each.bundle for each in sources if isinstance(each, BundleSource)):
+        for name, limit in bundle.manifest.constraints.items():
+            trained = f"{bundle.folder} was trained to keep {name!r} within {limit:g} a decision"
+            if name not in metrics:
+                raise InputError(
+                    f"{trained}, and these logs have no such metric. Add it to columns.metrics, or "
+                    "set constraints={} to evaluate without the limit."
+                )
+            if limits.setdefault(name, limit) != limit:
+                raise InputError(
+                    f"{trained}, and another candidate within {limits[name]:g}. Set `constraints` "
+                    "to the limits that all must keep, or to {} for none."
+                )
+    return settings.model_copy(update={"constraints": limits})
 
 
 def _with_discount_of(sources: Sequence[Source], settings: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """`reagent-lite export`."""
 
+import logging
 from pathlib import Path
 
 from reagent_lite.bundle.manifest import BundleManifest
@@ -9,6 +10,8 @@ from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.plan import exploration_of
 from reagent_lite.training.run import Run
+
+_log = logging.getLogger(__name__)
 
 
 def export(
@@ -40,6 +43,11 @@ def export(
         if not policy.model_dump(exclude_none=True):
             policy = source.plan.settings.policy
         exploration = exploration_of(policy, source.plan.normalization.inputs.action_space)
+        if source.plan.settings.constraints and exploration != source.plan.exploration:
+            _log.warning(
+                "The run's limits were met with its own exploration, and this one may break them. "
+                "Check the new bundle with `reagent-lite evaluate`."
+            )
         weights = source.checkpoint(checkpoint)
         check_against_own_bundle(source, weights)
         return export_checkpoint(source, weights, Path(output), exploration)

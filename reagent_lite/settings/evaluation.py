@@ -41,6 +41,8 @@ class Gate(Section):
     """How far each of `metrics` may fall."""
     ceilings: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """How far each of `metrics` may rise."""
+    constraint_tolerance: float = Field(0.1, ge=0)
+    """The share of a limit in `constraints` by which the metric's interval may reach past it."""
     min_effective_sample_size: float = Field(100, ge=1)
     """Below this, weights are not relied on. It counts episodes, or rows for marginal weights."""
     min_units: int = Field(30, ge=2)

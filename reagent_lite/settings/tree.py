@@ -38,6 +38,8 @@ class Settings(Section):
         "auto", "dqn", "rainbow", "parametric_dqn", "factored", "iql", "sac", "td3", "ddpg"
     ] = "auto"
     """The learner; `auto` goes by the kind of action, and by how the behavior policy explored."""
+    constraints: dict[str, float] = Field(default_factory=dict)
+    """By metric, the most that it may average per decision under the learned policy."""
     memory_gb: float = Field(4.0, ge=1)
     """The peak memory of a process, libraries included. Rows beyond it are streamed from disk."""
 
@@ -57,3 +59,8 @@ class Settings(Section):
     policy: PolicySettings = PolicySettings()
     cpe: Cpe = Cpe()
     gate: Gate = Gate()
+
+    @property
+    def limited_metrics(self) -> list[str]:
+        """Those that bear on a verdict."""
+        return list(self.gate.guardrails | self.gate.ceilings | self.constraints)

@@ -64,6 +64,7 @@ def plan_offline(
         _warn_of_other_features(dataset, earlier)
         settings = inherit_discount(settings, earlier)
         settings = inherit_history(settings, earlier.plan.normalization.inputs)
+        _check_constraints_are_stated(settings, earlier)
         normalization = _with_items_of(dataset, earlier.plan.normalization)
     else:
         normalization = _with_action_ranges(fit_normalization(dataset, train, settings), settings)
@@ -94,10 +95,9 @@ def plan_offline(
         _log.info(
             "The training rows exceed memory_gb, so they stream, %s at a time.", f"{buffer:,}"
         )
+    versions = [normalization.format_version, *(each.format_version for each in recipes)]
     plan = Plan(
-        format_version=max(
-            normalization.format_version, *(each.format_version for each in recipes)
-        ),
+        format_version=max(*versions, 2 if settings.constraints else 1),
         stated=settings.model_dump(mode="json", exclude_unset=True),
         normalization=normalization,
         scale=scale,
@@ -133,8 +133,14 @@ def plan_online(
         )
     space = adapter.action_space
     exploration_of(settings.policy, space)
+    if settings.constraints:
+        raise InputError(
+            "`constraints` are kept only by `train --offline`. Log the environment with `collect` "
+            "and train on that, or give the metric a negative weight in the environment's reward."
+        )
     earlier_recipe = weights = None
     if earlier:
+        _check_constraints_are_stated(settings, earlier)
         start = _starting_checkpoint(earlier, needs_q_network=True)
         earlier_recipe, weights = earlier.plan.recipe(start.recipe), earlier.load_weights(start)
     recipe = online_recipe(settings, space, earlier_recipe)
@@ -172,6 +178,16 @@ def inherit_discount(settings: Settings, earlier: Run) -> Settings:
     """The earlier run's gamma and time unit, which its values are in, unless these are set."""
     stated = earlier.plan.stated
     return layered({key: stated[key] for key in ("gamma", "time_unit") if key in stated}, settings)
+
+
+def _check_constraints_are_stated(settings: Settings, earlier: Run) -> None:
+    """--init takes the weights without their prices, which must not drop a budget unnoticed."""
+    limits = earlier.plan.settings.constraints
+    if limits and "constraints" not in settings.model_fields_set:
+        raise InputError(
+            f"{earlier.folder} was trained with constraints={limits}, and --init does not carry "
+            "those over. Set them again, or set constraints={} to train without."
+        )
 
 
 def _starting_checkpoint(earlier: Run, *, needs_q_network: bool) -> Checkpoint:

@@ -15,6 +15,7 @@ from reagent_lite.training.factored.network import FactoredNetwork
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.networks import ActorCritic, QNetwork
 from reagent_lite.training.plan import Plan
+from reagent_lite.training.pricing import Pricing
 from reagent_lite.training.recipes import Recipe
 
 _CHUNK = 16_384  # states or candidates scored at once
@@ -30,6 +31,8 @@ class PolicyNetwork(nn.Module):
         self.inputs = Inputs(plan.normalization)
         algorithm = make_algorithm(self.inputs, recipe, plan.scale, encoder)
         self.network: QNetwork | FactoredNetwork | ActorCritic = algorithm.target
+        self.pricing: Pricing | None = None
+        """For a run whose `constraints` bind."""
         self.eval()
 
     @property
@@ -43,11 +46,16 @@ class PolicyNetwork(nn.Module):
     ) -> tuple[Tensor, ...]:
         features = self.network.encode(self.inputs.state(state))
         if isinstance(self.network, ActorCritic):
-            return (self.network.mean(features),)
+            mean = self.network.mean(features)
+            if self.pricing is not None:
+                mean = mean + self.pricing.mean_shift(features, self.pricing.multipliers)
+            return (mean,)
         if self.inputs.candidate is not None:
             candidates = self.inputs.candidate(candidates)
         unmasked = Candidates(None, candidates, owner)
         q_values = self.network.scores(features, unmasked) * self.scale.spread + self.scale.offset
+        if self.pricing is not None:
+            q_values = q_values - self.pricing(features, unmasked)
         if self.network.imitation is None:
             return (q_values,)
         return q_values, self.network.imitation(features, unmasked)

@@ -29,6 +29,7 @@ from reagent_lite.training.encoder import (
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import FORMAT_VERSION, Checkpoint, Plan, Progress
 from reagent_lite.training.policy import PolicyNetwork
+from reagent_lite.training.pricing import Pricing
 from reagent_lite.training.recipes import Recipe
 
 Tensors = dict[str, Tensor]
@@ -247,6 +248,42 @@ class Run:
             reason = "its tensors do not fit the run's network"
             raise self.damaged_weights(checkpoint, reason) from error
         return policy
+
+    def save_pricing(
+        self, checkpoint: Checkpoint, pricing: Pricing | None, tie_temperature: float | None
+    ) -> None:
+        """Store what keeps a checkpoint within `constraints`: None if it needs nothing."""
+        weights, text = {}, json.dumps(None)
+        if pricing is not None:
+            weights, text = pricing.state_dict(), json.dumps(tie_temperature)
+        self._write(f"{checkpoint.name}.pricing.safetensors", weights, text)
+
+    def tie_temperature(self, checkpoint: Checkpoint) -> float | None:
+        """That of `Exploration`, if the checkpoint's prices need one."""
+        return self._read_pricing(checkpoint)[1]
+
+    def priced_policy(self, checkpoint: Checkpoint) -> PolicyNetwork:
+        """The policy that is exported: `policy`, within any `constraints`."""
+        policy, weights = self.policy(checkpoint), self._read_pricing(checkpoint)[0]
+        if weights:
+            metrics = len(self.plan.settings.constraints)
+            with torch.random.fork_rng([]):
+                policy.pricing = Pricing(policy.inputs, policy.network.feature_width, metrics)
+            policy.pricing.eval().load_state_dict(weights)
+        return policy
+
+    def _read_pricing(self, checkpoint: Checkpoint) -> tuple[Tensors, float | None]:
+        name = f"{checkpoint.name}.pricing.safetensors"
+        if not self.plan.settings.constraints:
+            return {}, None
+        if not self._has(name):
+            raise InputError(
+                f"The run {self.folder} has `constraints`, and {checkpoint.name} has no "
+                "multipliers to keep them. Only the chosen checkpoint gets those: leave out "
+                "--checkpoint, or finish the run with `train --resume`."
+            )
+        weights, text = self._read(name)
+        return weights, json.loads(text)
 
     def _read_plan(self) -> tuple[Plan, dict[str, str]]:
         """The plan, and the checksums by file name, of which an older run has none."""
