@@ -22,7 +22,7 @@ STEPS = {
     "lift_uncertain": _Rule("gather_more", live_test_settles=True),
     "guardrail": _Rule("gather_more", live_test_settles=True),
     "ceiling": _Rule("gather_more", live_test_settles=True),
-    "constraint": _Rule("gather_more"),  # `monitor` does not check it
+    "constraint": _Rule("gather_more", live_test_settles=True),
     "baseline_over_limit": _Rule("fix_logs"),
     "rare_metric": _Rule("gather_more"),
     "constant_metric": _Rule("fix_logs"),
@@ -145,6 +145,9 @@ def _is_promising(evidence: Evidence) -> bool:
     if lift is None or lift.value <= evidence.gate.min_lift:
         return False
     if any(claim.margin(claim.lift.value) < 0 for claim in evidence.limits):
+        return False
+    constraints = evidence.constraints.values()
+    if any(each.policy is None or each.policy.value > each.allowed for each in constraints):
         return False
     needed = _smallest_timely_canary(evidence).units or 0
     return needed <= _LONGEST_CANARY * (int(evidence.unit.max()) + 1)

@@ -49,7 +49,7 @@ class Analysis:
     def __init__(
         self, traffic: Traffic, settings: Settings, earlier: Earlier | None = None
     ) -> None:
-        self.traffic, self.gate = traffic, settings.gate
+        self.traffic, self.settings, self.gate = traffic, settings, settings.gate
         self._earlier = earlier or Earlier()
         self.assigned = find_trials(traffic)
         """Every trial, also those that are too young to be counted."""
@@ -133,6 +133,6 @@ class Analysis:
 
 
 def limited_signals(traffic: Traffic, settings: Settings) -> list[Floats]:
-    """What the verdict rests on: the reward, and each metric that has a guardrail or a ceiling."""
-    limited = {*settings.gate.guardrails, *settings.gate.ceilings}
+    """What the verdict rests on: the reward, and each metric that has a limit of any kind."""
+    limited = settings.limited_metrics
     return [traffic.reward, *(each for name, each in traffic.metrics.items() if name in limited)]

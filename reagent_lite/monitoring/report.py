@@ -151,6 +151,10 @@ def print_live_report(report: LiveReport) -> None:
     if "candidate" in report.arms:
         rows.append(("lift", report.lift, f"at a share of {report.share:g}", True))
         rows += [(f"lift in {name}", each.lift, "", False) for name, each in report.metrics.items()]
+    for name, each in report.constraints.items():
+        rows.append(
+            (f"{name} a decision", each.policy, f"limit {each.limit:g}, {each.status}", False)
+        )
     if predicted := report.predicted:
         rows.append(("predicted lift", predicted.lift, "of an episode's return, by CPE", False))
         remark = "of the same" if predicted.caveat is None else "not comparable: see the page"

@@ -14,6 +14,7 @@ from reagent_lite.data.encode import encode_features
 from reagent_lite.data.reference import Column, Reference, action_columns, feature_columns
 from reagent_lite.data.schema import Schema
 from reagent_lite.monitoring.analysis import Analysis, Measurement
+from reagent_lite.monitoring.constraints import measure_constraints
 from reagent_lite.monitoring.drift import WINDOWS, Requests, measure_drift
 from reagent_lite.monitoring.experiment import Experiment
 from reagent_lite.monitoring.maturity import UPLOAD_SECONDS
@@ -84,6 +85,7 @@ def summarize(
         caveats={},
         one_step={},
         metrics=_metrics(analysis, experiment) if reward else {},
+        constraints=measure_constraints(analysis) if reward else {},
         min_lift=settings.gate.min_lift * analysis.episodes_per_unit,
         diagnostics=_no_diagnostics(),
         action_shift=[],

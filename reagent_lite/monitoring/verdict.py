@@ -9,6 +9,7 @@ import numpy as np
 from reagent_lite.cpe.policies.source import suggest
 from reagent_lite.cpe.report import Reason, Verdict
 from reagent_lite.monitoring.analysis import CHECK_ALPHA, Analysis, Measurement
+from reagent_lite.monitoring.constraints import overspending, unmet_constraints
 from reagent_lite.monitoring.incomplete import late_part_agrees, missing_feedback, pending_rewards
 from reagent_lite.monitoring.lift import Design
 from reagent_lite.monitoring.trials import count_reassigned
@@ -80,7 +81,7 @@ def judge(
         return "hold", [*missing, *_stopped(share)]
 
     # Rolling back is the safe side, so it does not wait for the last of the rewards.
-    harms = list(_breaches(analysis))
+    harms = [*_breaches(analysis), *overspending(analysis)]
     if has_events and lift.high < min(bar, 0) and late_part_agrees(analysis, reward):
         text = "The lift's whole interval is below zero: the candidate is worse than the control."
         harms.insert(0, Reason(code="lift_below_zero", text=text))
@@ -97,7 +98,7 @@ def judge(
         doubts.append(_blocking("rare_reward", text))
     elif lift.low <= bar:
         doubts.append(_undecided(analysis, bar))
-    doubts += _unmet_limits(analysis)
+    doubts += [*_unmet_limits(analysis), *unmet_constraints(analysis)]
     notes = [each for each in unsettled if not each.blocks]
     if doubts := doubts or list(_fresh_evidence(analysis, share, bar)):
         return "hold", doubts + notes

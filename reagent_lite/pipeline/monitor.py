@@ -52,6 +52,9 @@ def monitor(
                 "output folder."
             )
         experiment = open_experiment(deployment)
+        trained = experiment.candidate.manifest if experiment.candidate else None
+        if trained and "constraints" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"constraints": trained.constraints})
         if apply:
             ramp.check_applicable(experiment)
         prediction = find_prediction(experiment, predicted)

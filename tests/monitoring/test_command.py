@@ -94,6 +94,25 @@ def test_harm_rolls_back_and_doubt_changes_nothing(file, lift, cost, gate, verdi
     assert report.metrics["cost"].lift.low < cost < report.metrics["cost"].lift.high
 
 
+@pytest.mark.parametrize(
+    ("limits", "verdict", "code"),
+    [
+        ({"cost": 1.0}, "ship", "lift_above_minimum"),
+        ({"cost": 0.46}, "hold", "constraint"),
+        ({"cost": 0.1}, "reject", "constraint"),
+        ({"costs": 1.0}, "hold", "unknown_metric"),
+    ],
+)
+def test_the_candidate_must_keep_its_limit_per_decision(file, limits, verdict, code):
+    logs = trade(Log(file), range(500), lift=1, cost=0.5)
+    report = rl.monitor(logs, deployment=file, settings={"constraints": limits})
+    assert (report.verdict, codes(report)[0]) == (verdict, code)
+    if cost := report.constraints.get("cost"):
+        assert cost.policy.low < 0.5 < cost.policy.high
+        assert cost.baseline.low < 0 < cost.baseline.high
+        assert "Budgets" in report._repr_html_()
+
+
 def test_apply_acts_once_and_only_on_the_test_that_it_judged(file):
     logs = trade(Log(file), range(500), lift=1)
     judged, report = open_experiment(file), rl.monitor(logs, deployment=file)
