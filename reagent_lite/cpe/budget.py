@@ -27,7 +27,8 @@ def rows_for_models(
     action_width = normalized_width(normalization.action) if normalization.action else 0
     if not schema.action_space.finite:
         candidates = 1 + 2 * policies  # the logged action, and each policy's draws
-    columns = (1 + steps) * width + (candidates + steps) * action_width
+    slots = steps + 2 if steps else 0  # the window's summary takes up to two
+    columns = (1 + slots) * width + (candidates + slots) * action_width
     signals = 3 + len(dataset.manifest.table.metrics)  # the density ratios count as two
     further = (
         _BYTES_PER_COLUMN * columns

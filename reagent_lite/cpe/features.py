@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from reagent_lite.arrays import Floats
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.normalization import Normalization, Transform
-from reagent_lite.normalization.history import HistoryNormalizer, step_transforms
+from reagent_lite.normalization.history import HistoryNormalizer, action_transforms, join
 from reagent_lite.normalization.module import Normalizer
 
 _MAX_ONE_HOT = 32
 _RANDOM_COLUMNS = 4
+_STATES_AT_ONCE = 4096
 _MAX_INDEXES = 8192  # of an embedded category; rarer values share them
 
 
@@ -65,12 +66,20 @@ def normalize_observations(episodes: Episodes, normalization: Normalization) -> 
         return states
     # The episodes may list more discrete actions than the normalization was fitted on.
     normalization = normalization.model_copy(update={"inputs": episodes.schema})
-    is_step = windows.steps[:, -1:].astype(np.float32)
-    steps = normalize(windows.steps[:, :-1], step_transforms(normalization)).numbers
-    steps = np.hstack([steps * is_step, is_step])
+    features, actions, is_step = np.hsplit(windows.steps, [episodes.states.shape[1], -1])
+    parts = [
+        normalize(features, normalization.state).numbers,
+        normalize(actions, action_transforms(normalization)).numbers,
+        np.ones_like(is_step, np.float32),
+    ]
+    steps = np.hstack(parts) * is_step.astype(np.float32)
     rewards = HistoryNormalizer(normalization).normalize_rewards(torch.tensor(windows.reward))
-    parts = [states.numbers, *(steps[index] for index in windows.index.T), rewards.flatten(1)]
-    return replace(states, numbers=np.hstack(parts))
+    chunks = []
+    for start in range(0, len(rewards), _STATES_AT_ONCE):
+        chunk = slice(start, start + _STATES_AT_ONCE)
+        own, earlier = states.numbers[chunk], steps[windows.index[chunk]]
+        chunks.append(join(torch.from_numpy(own), torch.from_numpy(earlier), rewards[chunk]))
+    return replace(states, numbers=torch.cat(chunks).numpy())
 
 
 def normalized_width(transforms: Sequence[Transform]) -> int:

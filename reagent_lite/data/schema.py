@@ -105,6 +105,11 @@ class History(BaseModel):
     burn_in: int = 0
     reward_delay: int = 0
     """The model ignores the rewards of this many latest steps, since training never knew them."""
+    default_reward: float = 0.0
+    """The training logs' `feedback.default_reward`."""
+    default_delay: int = 0
+    """In this many latest steps the model takes `default_reward` for a missing reward, since in
+    training a step without feedback was still missing there."""
 
     @property
     def sees_rewards(self) -> bool:

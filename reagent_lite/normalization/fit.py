@@ -66,15 +66,20 @@ def _with_history(
     options, steps = settings.history, settings.history.steps
     rows = min(_REWARD_SAMPLE_ROWS, dataset.rows_that_fit(settings.memory_gb, steps))
     inputs = fitted.inputs.model_copy(update={"history": History(steps=steps)})
-    windows = to_episodes(dataset.read(dataset.sample(chosen, rows)), inputs).windows
-    assert windows is not None
-    is_known = ~np.isnan(windows.reward)
-    # The weights for a reward that training never knew would be untrained when a request gives it.
-    known_by_lag = np.flip(is_known.any(axis=0))
-    delay = max(int(known_by_lag.argmax()), options.reward_delay)
-    if not known_by_lag.any() or dataset.lacks_reward_times(steps):
+    episodes = to_episodes(dataset.read(dataset.sample(chosen, rows)), inputs)
+    assert episodes.windows is not None
+    # Training must have seen whatever a request can give, or its weights would be untrained.
+    known = episodes.windows.reward
+    delay = max(_steps_without(~np.isnan(known)), options.reward_delay)
+    if dataset.lacks_reward_times(steps):
         delay = steps
-    rewards = windows.reward[is_known] if is_known.any() else np.zeros(1)
+    history = History(steps=steps, reward_delay=min(delay, steps))
+    default = dataset.manifest.settings.get("feedback.default_reward", 0.0)
+    if dataset.manifest.counts.feedback and (episodes.reward == default).any():
+        unanswered = {"default_reward": default, "default_delay": _steps_without(known == default)}
+        history = history.model_copy(update=unanswered)
+    # Not the known rewards: if only clicks send feedback, those are all alike.
+    rewards = episodes.reward
     reward = Transform(
         name="reward",
         kind="continuous",
@@ -85,13 +90,18 @@ def _with_history(
         clip=settings.normalization.clip,
     )
 
-    history = History(steps=steps, reward_delay=min(delay, steps))
     prefers_gru = steps > _MAX_STACKED_STEPS or options.burn_in
     if options.encoder == "gru" or (options.encoder == "auto" and prefers_gru):
         burn_in = max(steps - _GRU_TRAINED_STEPS, 0) if options.burn_in is None else options.burn_in
         history = history.model_copy(update={"encoder": "gru", "burn_in": burn_in})
     inputs = inputs.model_copy(update={"history": history})
     return fitted.model_copy(update={"inputs": inputs, "reward": reward}).with_version()
+
+
+def _steps_without(found: Bools) -> int:
+    """In how many latest steps of the windows [S, K] nothing is found."""
+    by_lag = np.flip(found.any(axis=0))
+    return int(by_lag.argmax()) if by_lag.any() else len(by_lag)
 
 
 def _fit(

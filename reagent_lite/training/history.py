@@ -16,6 +16,7 @@ from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization
 from reagent_lite.normalization.history import HistoryNormalizer, join
 from reagent_lite.settings import Settings, layered
+from reagent_lite.settings.history import HistorySettings
 from reagent_lite.training.embeddings import state_folds
 from reagent_lite.training.layers import Inputs, in_chunks
 
@@ -82,7 +83,8 @@ def state_bytes(inputs: Inputs) -> int:
 
 def inherit_history(settings: Settings, earlier: Schema) -> Settings:
     """The settings for `--init`, with the history of the earlier run's inputs."""
-    kept = earlier.history.model_dump() if earlier.history else {"steps": 0}
+    names = set(HistorySettings.model_fields)
+    kept = earlier.history.model_dump(include=names) if earlier.history else {"steps": 0}
     for key, given in settings.history.model_dump(exclude_unset=True).items():
         is_open = given in ("auto", None) or (key == "reward_delay" and given <= kept.get(key, 0))
         if not is_open and given != kept.get(key, given):

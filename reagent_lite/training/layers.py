@@ -56,6 +56,23 @@ def in_chunks(
     return normalized
 
 
+class GatedStack(nn.Module):
+    """An observation's earlier steps side by side. All but the latest share a gate for each column.
+
+    Most of those inputs are noise, by which a network can tell the training rows apart. So together
+    they start with the weight of one input, and weight decay closes the gates of useless ones.
+    """
+
+    def __init__(self, history: History, slot_width: int) -> None:
+        super().__init__()
+        self._older, self.width = history.steps - 1, history.steps * slot_width
+        self.gate = nn.Parameter(torch.full((slot_width,), self.width**-0.5))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        """[B, K * slot width] to the same shape."""
+        return slots * torch.cat([*[self.gate] * self._older, torch.ones_like(self.gate)])
+
+
 class RecurrentEncoder(nn.Module):
     """A GRU over an observation's earlier steps, with burn-in (Kapturowski et al. 2019, R2D2).
 

@@ -14,6 +14,7 @@ from reagent_lite.training.batch import Candidates
 from reagent_lite.training.encoder import EncoderFactory, build_encoder
 from reagent_lite.training.layers import (
     CategoricalHead,
+    GatedStack,
     Head,
     ImplicitReadout,
     Inputs,
@@ -38,16 +39,17 @@ class Network(nn.Module):
         super().__init__()
         self.encoder: nn.Module | None = None
         self.feature_width = inputs.state.width
-        self.recurrent: RecurrentEncoder | None = None
+        self.history: GatedStack | RecurrentEncoder | None = None
         history = inputs.schema.history
-        if history and history.encoder == "gru":
+        if history and (history.encoder == "gru" or encoder is None):
             assert isinstance(inputs.state, HistoryNormalizer)
-            self.recurrent = RecurrentEncoder(history, inputs.state.slot_width)
-            self._current_width = self.feature_width = inputs.state.state.width
+            kind = RecurrentEncoder if history.encoder == "gru" else GatedStack
+            self.history = kind(history, inputs.state.slot_width)
+            self._first_slot = self.feature_width = inputs.state.first_slot
         if encoder is not None:
             self.encoder, self.feature_width = build_encoder(encoder, inputs.state.width)
-        if self.recurrent is not None:
-            self.feature_width += self.recurrent.width
+        if self.history is not None:
+            self.feature_width += self.history.width
 
     def encode(self, state: Tensor, *, training: bool = False) -> Tensor:
         """States [B, width] to features [B, feature_width]; unchanged if there is no encoder.
@@ -55,14 +57,14 @@ class Network(nn.Module):
         Only the pass that the loss differentiates sets `training`. Dropout and batch statistics
         thus stay out of Bellman targets and of acting, even where noisy layers are active.
         """
-        features = state if self.recurrent is None else state[:, : self._current_width]
+        features = state if self.history is None else state[:, : self._first_slot]
         if self.encoder is not None:
             if self.encoder.training != training:
                 self.encoder.train(training)
             features = self.encoder(state.clone())  # it may work in place
-        if self.recurrent is None:
+        if self.history is None:
             return features
-        return torch.cat([features, self.recurrent(state[:, self._current_width :])], dim=1)
+        return torch.cat([features, self.history(state[:, self._first_slot :])], dim=1)
 
 
 class DiscreteScorer(nn.Module):

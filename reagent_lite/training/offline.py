@@ -21,7 +21,7 @@ from reagent_lite.timeline import LogSource, open_transitions
 from reagent_lite.training.algorithms import make_algorithm
 from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.encoder import EncoderFactory
-from reagent_lite.training.layers import Inputs
+from reagent_lite.training.layers import Inputs, RecurrentEncoder
 from reagent_lite.training.loader import Loader, SplitDataset
 from reagent_lite.training.plan import Checkpoint, Plan
 from reagent_lite.training.recipes import Recipe
@@ -239,7 +239,7 @@ def _can_capture(trainer: Trainer, inputs: Inputs) -> bool:
         obstacle = "parametric actions, whose batches differ in shape"
     elif trainer.algorithm.online.encoder is not None:
         obstacle = "a custom encoder, whose Python code a graph would skip"
-    elif trainer.algorithm.online.recurrent is not None:
+    elif isinstance(trainer.algorithm.online.history, RecurrentEncoder):
         obstacle = "history.encoder=gru"
     elif recipe.algorithm == "td3" and recipe.block % 2 == 1:
         obstacle = "TD3 and an odd training.block"

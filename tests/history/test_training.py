@@ -119,7 +119,7 @@ def test_a_streamed_run_with_a_gru_and_a_custom_encoder_resumes_exactly(
         train_main_rank(run, data, ProcessGroup(), interrupt)
     train_main_rank(Run(run.folder, small_encoder), data, ProcessGroup())
     assert np.array_equal(last_weights(run), last_weights(unbroken))
-    assert "recurrent.gru.weight_hh_l0" in run.load_weights(last_checkpoint(run))
+    assert "history.gru.weight_hh_l0" in run.load_weights(last_checkpoint(run))
 
 
 def test_the_burn_in_sets_the_state_and_takes_no_gradient():

@@ -9,10 +9,12 @@ from numpy import nan
 from numpy.testing import assert_array_equal
 
 import reagent_lite as rl
+from reagent_lite.normalization import fit_normalization
+from reagent_lite.normalization.history import join
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.run import Run
 from reagent_lite.training.transitions import concatenate, make_table
-from tests.history.problems import episodes_of
+from tests.history.problems import at, episodes_of
 from tests.timeline.logs import episode, row, write
 from tests.training.problems import prepare, trained
 
@@ -85,3 +87,32 @@ def test_a_batch_gathers_what_the_exported_graph_computes(tmp_path):
     assert torch.equal(gathered, inputs.normalize_states(raw))
     assert not gathered[:, -2:].any()  # the latest reward is hidden
     assert gathered[:, -inputs.state.slot_width - 1].any()
+
+
+def test_the_summary_holds_the_mean_step_and_what_each_action_paid():
+    # A feature, two actions and the flag. The oldest slot is empty and the last reward unknown.
+    steps = torch.tensor([[[0.0, 0, 0, 0], [4, 1, 0, 1], [2, 0, 1, 1], [2, 1, 0, 1]]])
+    rewards = torch.tensor([[[0.0, 0], [3, 1], [-1, 1], [0, 0]]])
+    [joined] = join(torch.tensor([[7.0]]), steps, rewards).tolist()
+    assert joined[:9] == [7, 2, 0.5, 0.25, 0.75, 0.5, 0.5, 1.5, -0.5]
+    assert joined[9:] == [*[0] * 6, 4, 1, 0, 1, 3, 1, 2, 0, 1, 1, -1, 1, 2, 1, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("window", "zero_is_known"), [(None, [0, 0]), ("90m", [1, 0])])
+def test_a_zero_is_missing_where_training_knew_only_clicks(tmp_path, window, zero_is_known):
+    rows, clicks = [], []
+    for unit in range(40):
+        for step in range(4):
+            name = f"{unit}-{step}"
+            rows.append(row(str(unit), step, decision_id=name, timestamp=at(step)))
+            del rows[-1]["reward"]
+            if unit % 4 == step:
+                clicks.append({"decision_id": name, "reward": 1, "timestamp": at(step + 0.5)})
+    feedback = {"path": str(write(tmp_path / "late.jsonl", clicks)), "window": window}
+    settings = {"feedback": feedback | {"as_of": at(9)}, "history.steps": 2}
+    data = prepare(write(tmp_path / "logs.jsonl", rows), tmp_path / "transitions", settings)
+    normalization = fit_normalization(data.dataset, np.ones(40, dtype=bool), settings)
+    requests = torch.tensor([[0, 0], [1, 1]], dtype=torch.float64)
+    zeros, ones = Inputs(normalization).state.normalize_rewards(requests)
+    assert zeros[:, 1].tolist() == zero_is_known
+    assert ones.flatten().tolist() == pytest.approx([3**0.5, 1] * 2)  # one decision in four clicks
