@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
 from reagent_lite.arrays import Floats, offsets_of
@@ -177,6 +178,8 @@ def _export(module: nn.Module, arguments: dict[str, Tensor], output_names: list[
             verbose=False,
         )
     assert program is not None
+    # The exporter names values after operators, so any call of mean() clashes with that output.
+    NameFixPass()(program.model)
     model = program.model_proto
     # The exporter's notes hold source paths, which would make equal weights give unequal bundles.
     graph: Any = model.graph
