@@ -35,7 +35,7 @@ PROBLEMS = {  # each with its units, and the steps in its window
 
 
 def true_value(population, policy):
-    return population.value(policy, 50_000 if population.horizon == 1 else 1000)
+    return population.value(policy, 20_000 if population.horizon == 1 else 500)
 
 
 def bundle_policy(population, bundle):

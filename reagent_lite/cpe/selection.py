@@ -113,12 +113,17 @@ def _return_deviation(problem: Problem) -> float:
 
 
 def _sufficient_weights(problem: Problem, settings: Settings) -> list[ImportanceWeights | None]:
-    """Every target's weights if all of them suffice, and otherwise None for every target."""
+    """Every target's weights if all of them suffice, and otherwise None for every target.
+
+    In one-step logs they always do. No product makes them collapse, and an estimator without them
+    would be sure of whatever a drifting behavior policy has confounded.
+    """
     logged = problem.episodes.propensity[problem.rows]
     if np.isfinite(logged).all() and (logged != 1).any():  # estimating them is not worth its time
         propensities = find_propensities(problem, settings)
         weights = [importance_weights(problem, each, propensities) for each in problem.targets]
-        least = settings.gate.min_effective_sample_size
+        is_sequential = (problem.episodes.next_state >= 0).any()
+        least = settings.gate.min_effective_sample_size if is_sequential else 1
         if all(each and each.effective_sample_size >= least for each in weights):
             return weights
     return [None] * len(problem.targets)

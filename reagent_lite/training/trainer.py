@@ -38,6 +38,13 @@ class Trainer:
         self._parameters = [online.get_parameter(name) for name in trainable]
         self._online_weights = _flatten(self._parameters)
         self._target_weights = _flatten([target.get_parameter(name) for name in trainable])
+        self._decay = None
+        """Each weight's own decay, where they differ. AdamW takes only one."""
+        shares = [algorithm.weight_decay_share(name) for name in trainable]
+        if set(shares) != {1}:
+            pairs = zip(self._parameters, shares, strict=True)
+            decays = [each.new_full((each.numel(),), share) for each, share in pairs]
+            self._decay = self.recipe.weight_decay * torch.cat(decays)
         self._momentum = torch.zeros_like(self._online_weights)
         self._variance = torch.zeros_like(self._online_weights)
         self._adam_steps = self._online_weights.new_zeros(())
@@ -107,6 +114,8 @@ class Trainer:
         return torch.cat([self.algorithm.bellman_target(Batch(table, chunk)) for chunk in chunks])
 
     def _adamw_step(self, gradient: Tensor) -> None:
+        if self._decay is not None:
+            self._online_weights.mul_(1 - self._learning_rate * self._decay)
         adamw(
             [self._online_weights],
             [gradient],
@@ -119,7 +128,7 @@ class Trainer:
             beta1=0.9,
             beta2=0.999,
             lr=self._learning_rate,
-            weight_decay=self.recipe.weight_decay,
+            weight_decay=self.recipe.weight_decay if self._decay is None else 0.0,
             eps=1e-8,
             maximize=False,
         )

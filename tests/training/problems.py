@@ -77,6 +77,8 @@ LEDGE_BEHAVIOR = np.array([[0.45, 0.3, 0.25], [0.6, 0.4, 0], [0.45, 0.3, 0.25]])
 def ledge_q_values(run):
     """[states, actions]: what the run's last checkpoint has learned; -inf where masked."""
     policy = run.policy(last_checkpoint(run))
+    if policy.recipe.algorithm == "factored":  # the Q-values, and not their lower bounds
+        policy.network.caution.zero_()
     schema = policy.inputs.schema
     _, actions = np.nonzero(LEDGE.mask)
     encoded = encode_features(pa.array([{"state": s} for s in range(3)]), schema.state_features)

@@ -101,6 +101,35 @@ def test_without_evidence_the_policy_keeps_to_the_rule(tmp_path):
     assert best_actions(run, kind=["x", "y"]) == ["a", "b"]
 
 
+def noisy_logs(effect, rows=12_000):
+    """`other` is tried 10% of the time, and its effect depends on two of four numbers."""
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(4, rows))
+    tries = rng.random(rows) < 0.1
+    return pa.table(
+        {
+            "state_features": pa.StructArray.from_arrays(x, list("wxyz")),
+            "action": np.where(tries, "other", "usual"),
+            "action_probability": np.where(tries, 0.1, 0.9),
+            "reward": x[0] + tries * effect(x[1], x[2]) + rng.normal(size=rows),
+        }
+    )
+
+
+def test_an_effect_that_only_two_features_together_show_is_found(tmp_path):
+    data = prepare(noisy_logs(lambda x, y: 0.5 * x * y - 0.1), tmp_path / "logs", ONE_STEP)
+    run = trained(tmp_path / "run", data, FACTORED | {"training.steps": 40})
+    corners = {"x": [1.0, 1, -1, -1], "y": [1.0, -1, 1, -1], "w": [0.0] * 4, "z": [0.0] * 4}
+    assert best_actions(run, **corners) == ["other", "usual", "usual", "other"]
+
+
+def test_a_small_harm_in_much_noise_is_not_taken_for_a_gain_anywhere(tmp_path):
+    data = prepare(noisy_logs(lambda x, y: -0.03), tmp_path / "logs", ONE_STEP)
+    run = trained(tmp_path / "run", data, FACTORED)
+    states = dict(zip("wxyz", np.random.default_rng(0).normal(size=(4, 500)), strict=True))
+    assert best_actions(run, **states).count("other") < 10
+
+
 def two_states(rewards, endings, next_state):
     """Each argument is [states, actions]. Episodes start in either state."""
     mask, start = np.ones((2, 2), dtype=bool), np.full(2, 0.5)

@@ -52,6 +52,10 @@ class Algorithm(nn.Module, ABC, Generic[NetworkT]):
     def state_value(self, observations: Observations) -> Tensor:
         """[B]: the target network's value of its own action, for the divergence check."""
 
+    def weight_decay_share(self, name: str) -> float:
+        """How much of the recipe's weight decay the network's parameter of this name gets."""
+        return 1.0
+
     def start(self, table: TransitionTable, group: ProcessGroup) -> None:
         """Look at the first rows before the first update. Most algorithms have no need to."""
 

@@ -39,6 +39,10 @@ class Factored(Algorithm[FactoredNetwork]):
     ) -> None:
         super().__init__(FactoredNetwork(inputs, recipe, scale, encoder), recipe)
 
+    def weight_decay_share(self, name: str) -> float:
+        """A rule has sharp edges and little noise. Blurred, it would be left with no evidence."""
+        return 0.1 if name.startswith("behavior.") else 1.0
+
     @torch.no_grad()
     def start(self, table: TransitionTable, group: ProcessGroup) -> None:
         """Hide from the ensembles each feature that is zero in all but a few episodes.
@@ -98,7 +102,9 @@ class Factored(Algorithm[FactoredNetwork]):
         share = (members != batch.fold) / (MEMBERS - 1)
         imitation = self._imitation_loss(features, observations, batch.action)
         # Switches off useless inputs, by which it would tell units apart and learn their luck.
-        penalty = self.recipe.group_lasso * network.model.state_importance().sum()
+        first_layer = next(network.behavior.parameters())
+        norms = network.model.state_importance() + first_layer.norm(dim=0)
+        penalty = self.recipe.group_lasso * norms.sum()
         return Loss((share * total).sum(0) + imitation + penalty, (share * td).sum(0))
 
     def _imitation_loss(

@@ -8,5 +8,6 @@ so an action acts through three parts: the reward, the chance of ending, and the
 noise differs by orders of magnitude, and in one TD target the noisiest drowns the others.
 
 `network` has the models, which `algorithms.factored` trains. `moments` then reduces the logs to a
-regression for each part, `horseshoe` samples its posterior, and `effects` puts those together.
+regression for each part, on `terms` of the state, some of which `search` finds. `horseshoe` samples
+each regression's posterior, and `effects` puts those together.
 """

@@ -12,8 +12,9 @@ from reagent_lite.arrays import Floats
 from reagent_lite.training.batch import Batch
 from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.factored.horseshoe import sample_posterior
-from reagent_lite.training.factored.moments import LATER, Moments, add_table, chunks
+from reagent_lite.training.factored.moments import LATER, Moments, chunks, regression_rows
 from reagent_lite.training.factored.network import DRAWS, NEXT_VALUE, PARTS, FactoredNetwork
+from reagent_lite.training.factored.search import choose_products
 from reagent_lite.training.transitions import TransitionTable
 
 _log = logging.getLogger(__name__)
@@ -21,8 +22,7 @@ _SAMPLE_ROWS = 8192
 _PLAUSIBLE_EFFECT = 0.1  # of one decision, as a share of the rewards' root mean square
 _PREDICTION_SLOPE = 0.7  # the prior deviation of the slope on the ensemble's prediction
 _CONFOUNDING_LEVEL = 0.01
-_CAUTIONS = (0.25, 0.5, 1.0, 2.0)
-_CAUTION_WITHOUT_EVIDENCE = 3.0
+_CAUTIONS = (2.5, 1.0, 0.5, 0.25)
 
 
 @torch.no_grad()
@@ -42,10 +42,14 @@ def fit_effects(
     """
     rows = torch.randperm(len(resident), device=resident.reward.device)[:_SAMPLE_ROWS]
     exchange_rates = _fit_terms(network, resident, rows)
+    if group.is_main:
+        choose_products(network, resident)
     _broadcast_buffers(network, group)
     direct, weighted = Moments(network), Moments(network)
     for table in tables:
-        add_table(network, table, direct, weighted)
+        for chunk, direct_contrast, weighted_contrast in regression_rows(network, table):
+            direct.add(chunk, direct_contrast)
+            weighted.add(chunk, weighted_contrast)
     for moments in (direct, weighted):
         for total in vars(moments).values():
             group.all_reduce(total)
@@ -67,15 +71,12 @@ def _fit_terms(network: FactoredNetwork, table: TransitionTable, rows: Tensor) -
     batch = Batch(table, rows)
     features = network.encode(batch.observations.state)
     outputs = network.model.of_state(features).mean(0)
-    predictions_first = features.new_full((PARTS,), torch.inf)
-    if not network.is_sequential:  # the value is then the reward, and the ending is certain
-        predictions_first[[0, 2]] = -1
-    importance = torch.cat([predictions_first, network.model.state_importance()])
-    network.basis.fit(network.modifiers(features, outputs), importance)
+    network.basis.fit(network.modifiers(features, outputs), network.modifier_importance())
+    network.products.scale.zero_()  # those of an earlier run
     network.model.fit_terms(Batch(table, next(chunks(table, rows))).observations.candidates())
-    # A tenth of the least propensity, since the model of the behavior policy is rough down there.
+    # Well below the least propensity, since the model of the behavior policy is rough down there.
     logged = batch.propensity[batch.propensity.isfinite()]
-    network.least_probability.fill_(float(logged.min()) / 10 if len(logged) else 1e-3)
+    network.least_probability.fill_(float(logged.min()) / 30 if len(logged) else 1e-3)
     return network.usual(outputs).exchange_rates().abs().mean(0)
 
 
@@ -175,7 +176,7 @@ class _Regressions:
 
 
 def _choose_caution(network: FactoredNetwork, table: TransitionTable, rows: Tensor) -> float:
-    """The caution whose policy most surely gains, of those that gain by two standard errors.
+    """The caution whose policy gains most over the most cautious one, less one standard error.
 
     Errors that differ between states average out of a policy's gain, and shared ones do not. So
     this is bold where many departures are each likely to pay, and timid where all share one guess.
@@ -193,8 +194,5 @@ def _choose_caution(network: FactoredNetwork, table: TransitionTable, rows: Tens
             best = bounds.where(possible, -torch.inf).argmax(1, keepdim=True)
             chosen = model.unpadded(torch.zeros_like(bounds).scatter_(1, best, weight), candidates)
             gains[index] += (chosen[..., None] * advantages.draws).flatten(0, -2).sum(0)
-    mean, error = gains[:, 0], gains[:, 1:].std(1)
-    is_sure = mean > 2 * error
-    if not is_sure.any():
-        return _CAUTION_WITHOUT_EVIDENCE
-    return _CAUTIONS[int((mean - error).where(is_sure, -torch.inf).argmax())]
+    gains = gains - gains[0]
+    return _CAUTIONS[int((gains[:, 0] - gains[:, 1:].std(1)).argmax())]

@@ -31,7 +31,7 @@ class Moments:
     """
 
     def __init__(self, network: FactoredNetwork) -> None:
-        size = (1 + network.basis.used) * network.model.terms + 2
+        size = network.used_terms * network.model.terms + 2
         zeros = network.coefficients.double().new_zeros
         self.gram = zeros(PARTS + 1, size, size)
         """The weighted products of the regressors."""
@@ -40,7 +40,7 @@ class Moments:
         self.variance = zeros(PARTS + 1, size)
         """The squares of those products, which estimate the variance of `cross`."""
 
-    def add(self, rows: "_Rows", contrast: "_Contrast") -> None:
+    def add(self, rows: "Rows", contrast: "Contrast") -> None:
         # Rows that took the usual action are many and add little to the Gram matrix, which is the
         # costly sum. A sample of them serves there, weighted to stand for all.
         leverage = contrast.weight * contrast.size
@@ -61,7 +61,9 @@ class Moments:
                 total[outcome, -2:] += ((score * others) ** power).sum(0)
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
+    modifiers: Tensor
+    """[B, width]: what the terms are made of."""
     terms: Tensor
     """[B, state terms]"""
     residual: Tensor
@@ -70,7 +72,7 @@ class _Rows(NamedTuple):
     """[B, outcomes]"""
 
 
-class _Contrast(NamedTuple):
+class Contrast(NamedTuple):
     """The logged action's regressors, minus their mean under a reference policy."""
 
     terms: Tensor
@@ -85,19 +87,19 @@ class _Contrast(NamedTuple):
     """[B]: the importance weight toward the reference policy."""
 
 
-def add_table(
-    network: FactoredNetwork, table: TransitionTable, direct: Moments, weighted: Moments
-) -> None:
-    """Add the rows to both regressions.
+def regression_rows(
+    network: FactoredNetwork, table: TransitionTable, chosen: Tensor | None = None
+) -> Iterator[tuple[Rows, Contrast, Contrast]]:
+    """The chosen rows, or all, a few at a time, with their contrasts for two regressions.
 
-    `direct` contrasts an action with the behavior policy, and is the more precise. `weighted`
-    contrasts it with a uniform policy, by inverse propensity weights. That is the weighted
-    least-squares form of the doubly robust estimator: it is right if the propensities are, even
-    where the behavior policy drifted or acted on something that the state does not show.
+    The direct one contrasts an action with the behavior policy, and is the more precise. The
+    weighted one contrasts it with a uniform policy, by inverse propensity weights. That is the
+    weighted least-squares form of the doubly robust estimator: it is right if the propensities are,
+    even where the behavior policy drifted or acted on something that the state does not show.
     """
     residual, weight = _residuals(network, table)
     model = network.model
-    for rows in chunks(table):
+    for rows in chunks(table, chosen):
         batch = Batch(table, rows)
         observations, count = batch.observations, len(rows)
         features, candidates = network.encode(observations.state), observations.candidates()
@@ -105,22 +107,24 @@ def add_table(
         outputs = _held_out(outputs, batch.fold)
         predicted = _held_out(predicted, model.to_actions(batch.fold, candidates))
         behavior = network.behavior_probabilities(features, candidates)
-        terms = network.state_terms(features, outputs)[:, : 1 + network.basis.used]
-        regression_rows = _Rows(terms, residual[rows], weight[rows])
+        modifiers = network.modifiers(features, outputs)
+        terms = network.state_terms(modifiers)[:, : network.used_terms]
 
         references = _references(
             model.padded(behavior, candidates), batch, network.least_probability
         )
-        for moments, (difference, ratio) in zip((direct, weighted), references, strict=True):
+        contrasts = []
+        for difference, ratio in references:
             signed = model.unpadded(difference, candidates)
-            contrast = _Contrast(
+            contrast = Contrast(
                 model.combine_terms(signed, candidates, count),
                 model.total(signed * behavior, candidates, count),
                 model.total(signed[..., None] * predicted, candidates, count),
                 difference.square().sum(1),
                 ratio,
             )
-            moments.add(regression_rows, contrast)
+            contrasts.append(contrast)
+        yield Rows(modifiers, terms, residual[rows], weight[rows]), contrasts[0], contrasts[1]
 
 
 def chunks(table: TransitionTable, rows: Tensor | None = None) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from reagent_lite.normalization.embedding import FOLDS
 from reagent_lite.training.batch import Candidates
 from reagent_lite.training.encoder import EncoderFactory
+from reagent_lite.training.factored.terms import Basis, Products
 from reagent_lite.training.layers import Inputs, ScalarHead
 from reagent_lite.training.networks import DiscreteScorer, Network, ParametricScorer
 from reagent_lite.training.plan import ValueScale
@@ -27,6 +28,7 @@ REWARD, ENDING, NEXT_VALUE = range(PARTS)
 
 _MAX_COEFFICIENTS = 600  # in each part's regression, whose sampler takes their number cubed
 _MAX_CANDIDATE_TERMS = 24
+_MAX_PRODUCTS = 16
 _VALUE_CHANGE = 1 / 3  # a rough size of the value's change in one step, to scale that output
 _PREFERENCE = 0.1  # standard errors for each nat of the behavior policy's log probability
 _TIE_BREAK = 1e-4
@@ -59,61 +61,6 @@ class Ensemble(nn.Module):
         squares = self.first.weight.square().unflatten(0, (MEMBERS, -1)).sum(1)
         norms: Tensor = (squares + 1e-12).sqrt()
         return norms.mean(0) * self.input_mask
-
-
-class Basis(nn.Module):
-    """Standardized terms for a regression: features, and their distances from their means.
-
-    A feature and that distance together make a line with one bend.
-    """
-
-    column: Tensor
-    is_bent: Tensor
-    center: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int, most: int) -> None:
-        super().__init__()
-        self.size = min(2 * width, most)
-        self.register_buffer("column", torch.zeros(self.size, dtype=torch.long))
-        self.register_buffer("is_bent", torch.zeros(self.size, dtype=torch.bool))
-        # One row for the features, and one for the terms that are made of them.
-        self.register_buffer("center", torch.zeros(2, self.size))
-        self.register_buffer("scale", torch.ones(2, self.size))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (self._terms(features) - self.center[1]) * self.scale[1]
-
-    def fit(self, features: Tensor, importance: Tensor) -> None:
-        """Choose the terms of the most important features, and standardize them on this sample."""
-        width = features.shape[1]
-        is_binary = ((features == features.amin(0)) | (features == features.amax(0))).all(0)
-        deviation = features.std(0, correction=0)
-        importance = torch.where((importance > 0) & (deviation > 0), importance * deviation, -1)
-        # A bend in a binary feature adds nothing.
-        priority = torch.cat([importance, (importance / 2).masked_fill(is_binary, -1)])
-        chosen = priority.argsort(descending=True, stable=True)[: self.size]
-        self.column.copy_(chosen % width)
-        self.is_bent.copy_(chosen >= width)
-        self._standardize(0, features.index_select(1, self.column))
-        self._standardize(1, self._terms(features))
-        self.scale[1] *= priority[chosen] >= 0
-
-    @property
-    def used(self) -> int:
-        """How many terms are in use. Any after those are always zero."""
-        nonzero = self.scale[1].nonzero()
-        return int(nonzero.max()) + 1 if len(nonzero) else 0
-
-    def _terms(self, features: Tensor) -> Tensor:
-        standard = (features.index_select(1, self.column) - self.center[0]) * self.scale[0]
-        # Bounded, so that an effect is not extrapolated to outliers.
-        return torch.where(self.is_bent, standard.abs().clamp(max=2), standard.clamp(-4, 4))
-
-    def _standardize(self, row: int, values: Tensor) -> None:
-        deviation = values.std(0, correction=0)
-        self.center[row] = values.mean(0)
-        self.scale[row] = torch.where(deviation > 1e-5, 1 / deviation, 0)
 
 
 class DiscreteModel(nn.Module):
@@ -281,9 +228,10 @@ class FactoredNetwork(Network):
         plain = Recipe(algorithm=recipe.algorithm, hidden=recipe.hidden)
         self.model = model(self.feature_width, inputs.action_width, recipe.hidden)
         self.behavior = scorer(self.feature_width, inputs.action_width, plain, ScalarHead())
-        state_terms = max(1, _MAX_COEFFICIENTS // self.model.terms - 1)
-        self.basis = Basis(PARTS + self.feature_width, state_terms)
-        shape = PARTS, 1 + self.basis.size, self.model.terms, 1 + DRAWS
+        state_terms = max(2, _MAX_COEFFICIENTS // self.model.terms - 1)
+        self.products = Products(max(1, min(_MAX_PRODUCTS, state_terms // 4)))
+        self.basis = Basis(PARTS + self.feature_width, state_terms - self.products.size)
+        shape = PARTS, 1 + self.products.size + self.basis.size, self.model.terms, 1 + DRAWS
         self.register_buffer("coefficients", torch.zeros(shape))
         self.register_buffer("slopes", torch.zeros(2, PARTS, 1 + DRAWS))
         self.register_buffer("caution", torch.ones(()))
@@ -322,10 +270,23 @@ class FactoredNetwork(Network):
         """What an effect may vary with: the usual value, reward and ending, and the features."""
         return torch.cat([outputs[:, :PARTS], features], dim=1)
 
-    def state_terms(self, features: Tensor, outputs: Tensor) -> Tensor:
+    def modifier_importance(self) -> Tensor:
+        """The predictions come first, then the features by their weights. 0 leaves one out."""
+        importance = self.model.state_importance()
+        predictions = importance.new_full((PARTS,), torch.inf)
+        if not self.is_sequential:  # the value is then the reward, and the ending is certain
+            predictions[[0, 2]] = 0
+        return torch.cat([predictions, importance])
+
+    def state_terms(self, modifiers: Tensor) -> Tensor:
         """[B, state terms], of which the first is a constant."""
-        constant = torch.ones_like(outputs[:, :1])
-        return torch.cat([constant, self.basis(self.modifiers(features, outputs))], dim=1)
+        constant = torch.ones_like(modifiers[:, :1])
+        return torch.cat([constant, self.products(modifiers), self.basis(modifiers)], dim=1)
+
+    @property
+    def used_terms(self) -> int:
+        """The state terms after so many are always zero."""
+        return 1 + self.products.size + self.basis.used
 
     def behavior_probabilities(self, features: Tensor, candidates: Candidates) -> Tensor:
         """Over all discrete actions, since the exported graph is not told which are possible."""
@@ -338,7 +299,7 @@ class FactoredNetwork(Network):
         outputs, predicted = (each.mean(0) for each in model.of_all_actions(features, candidates))
         usual = self.usual(outputs)
         rates = usual.exchange_rates()
-        terms = rates[:, :, None] * self.state_terms(features, outputs)[:, None]
+        terms = rates[:, :, None] * self.state_terms(self.modifiers(features, outputs))[:, None]
         coefficients = terms.flatten(1) @ self.coefficients.flatten(0, 1).flatten(1)
         effects = model.apply_terms(coefficients.view(-1, model.terms, 1 + DRAWS), candidates)
 
