@@ -100,7 +100,7 @@ def save_report(
     progress, _ = run.load_progress()
     budgeting = budgeting or Budgeting()
     summary = TrainingSummary(
-        algorithm=run.plan.recipes[0].algorithm,
+        algorithm=run.chosen_recipe().algorithm,
         curves=progress.curves,
         candidates=candidates,
         notes=progress.notes + budgeting.notes,

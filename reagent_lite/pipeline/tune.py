@@ -29,7 +29,7 @@ from reagent_lite.training.planning import (
     resumed_settings,
     sample_episodes,
 )
-from reagent_lite.training.recipes import choose_algorithm
+from reagent_lite.training.recipes import Recipe, choose_algorithm, offline_recipes
 from reagent_lite.training.run import Run
 from reagent_lite.training.search import Search, create_search, is_search, search_space
 
@@ -78,8 +78,8 @@ def tune(
             if search and search.fingerprint != manifest.fingerprint:
                 raise InputError(f"{folder} was started on other data. Give a new folder.")
             split = SplitDataset(dataset, split_episodes(dataset, settings.split))
-            _check_before_trials(split, settings, encoder)
-            space = search_space(settings, logged_action_space(dataset), manifest)
+            preferred = _plan_trials(split, settings, encoder)
+            space = search_space(settings, logged_action_space(dataset), manifest, preferred)
             if search is None:
                 create_search(folder, settings, manifest.fingerprint)
                 search = Search(folder)
@@ -90,18 +90,17 @@ def tune(
             return export_and_evaluate(Run(folder, encoder), split, candidates)
 
 
-def _check_before_trials(
-    data: SplitDataset, settings: Settings, encoder: EncoderFactory | None
-) -> None:
-    """Refuse at once what would make every trial fail."""
+def _plan_trials(data: SplitDataset, settings: Settings, encoder: EncoderFactory | None) -> Recipe:
+    """The recipe that `train` would prefer. What would make every trial fail is refused at once."""
     check_guardrails(settings, data.dataset.manifest.table.metrics)
     check_segments(settings, data.dataset.manifest.table.state_features)
     choose_algorithm(settings, logged_action_space(data.dataset))
+    train = data.training_episodes(settings)
+    normalization = fit_normalization(data.dataset, train, settings)
+    sample = sample_episodes(data.dataset, train, normalization, settings)
     if encoder is not None:
-        train = data.training_episodes(settings)
-        normalization = fit_normalization(data.dataset, train, settings)
-        sample = sample_episodes(data.dataset, train, normalization, settings)
         check_encoder(encoder, normalization, sample, settings.training.batch_size)
+    return offline_recipes(settings, sample, data.dataset.rows(train))[0]
 
 
 def _run_trial(
@@ -129,8 +128,7 @@ def _run_trial(
     scored = [each for each in run.checkpoints_by_preference() if each in lower_bounds]
     if not scored:
         raise ModelError(
-            "the validation episodes give no lower bound: they are too few, or the policy leaves "
-            "the states that these logs cover. Gather more episodes, or log more exploration"
+            "the validation episodes give no lower bound: they are too few. Gather more episodes"
         )
     best = max(scored, key=lambda checkpoint: lower_bounds[checkpoint])
     run.save_choice(best)

@@ -21,6 +21,7 @@ from reagent_lite.settings import Settings, layered
 from reagent_lite.settings.load import dotted
 from reagent_lite.settings.training import Range
 from reagent_lite.timeline import Manifest
+from reagent_lite.training.recipes import Recipe
 from reagent_lite.training.run import Run
 
 FORMAT_VERSION = 1
@@ -36,11 +37,14 @@ _SEARCHABLE = ("gamma", "algorithm", "network.", "training.", "policy.")
 _CHANGES_THE_DATA = ("training.max_length_quantile", "training.action_ranges")
 
 
-def search_space(settings: Settings, actions: ActionSpace, manifest: Manifest) -> Space:
-    """The user's, or else the default one without the keys that the settings fix."""
+def search_space(
+    settings: Settings, actions: ActionSpace, manifest: Manifest, preferred: Recipe
+) -> Space:
+    """The user's, or else that of the preferred learner, without the keys that the settings fix."""
     if not settings.tune.space:
         fixed = dict(dotted(settings.model_dump(exclude_none=True)))
-        default = _default_space(settings, actions, manifest)
+        del fixed["algorithm"]  # a space names one only where that is `auto`, or the same
+        default = _default_space(preferred.algorithm, actions, manifest)
         return {key: values for key, values in default.items() if key not in fixed}
     for key, values in settings.tune.space.items():
         for value in values if isinstance(values, list) else [values.low, values.high]:
@@ -53,21 +57,21 @@ def search_space(settings: Settings, actions: ActionSpace, manifest: Manifest) -
     return settings.tune.space
 
 
-def _default_space(settings: Settings, actions: ActionSpace, manifest: Manifest) -> Space:
+def _default_space(algorithm: str, actions: ActionSpace, manifest: Manifest) -> Space:
     space: Space = {
         "training.learning_rate": Range(low=3e-4, high=4e-3, log=True),
         "training.weight_decay": Range(low=0.01, high=3.0, log=True),
         "network.hidden": [[64, 64], [32, 32], [128, 128]],
     }
-    if settings.algorithm == "iql":
+    if algorithm == "iql":
         return space | {
             "training.expectile": Range(low=0.5, high=0.9),
             "training.iql_temperature": Range(low=0.003, high=0.3, log=True),
         }
-    if settings.algorithm == "factored":
-        return space
+    if algorithm == "factored":
+        return space | {"algorithm": ["factored"]}
     if not actions.finite:
-        weight = "training.cql_weight" if settings.algorithm == "sac" else "training.bc_weight"
+        weight = "training.cql_weight" if algorithm == "sac" else "training.bc_weight"
         return space | {weight: Range(low=0.003, high=1.0, log=True)}
     if manifest.counts.transitions > manifest.counts.terminal:  # some episodes have several steps
         space["training.n_step"] = [1, 2, 4, 8]

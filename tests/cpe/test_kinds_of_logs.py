@@ -75,15 +75,31 @@ def test_the_behavior_model_uses_the_weights():
     assert report.estimates["ips"].value == approx(0.26, abs=0.03)
 
 
-@pytest.mark.parametrize("least", [100, 1e9], ids=["WDR", "marginalized DR"])
-def test_checkpoint_selection_uses_the_weights(least):
+@pytest.mark.parametrize("has_propensities", [True, False], ids=["WDR", "marginalized DR"])
+def test_checkpoint_selection_uses_the_weights(has_propensities):
     episodes, _, normalization = as_arrays(clicks(20_000))
+    if not has_propensities:
+        episodes = replace(episodes, propensity=np.full(episodes.rows, np.nan))
     old, new = (np.tile(each, len(episodes)) for each in ([0.0, 1], [1.0, 0]))
-    settings = rl.load_settings({"gate.min_effective_sample_size": least})
     validation = np.arange(len(episodes)) % 2 == 0
-    scores = score_policies(episodes, validation, [old, new], normalization, settings)
+    scores = score_policies(episodes, validation, [old, new], normalization, rl.load_settings())
     assert [score.value for score in scores] == approx([0.1, 0.3], abs=0.03)
     assert choose(scores) == 1
+
+
+def test_selection_corrects_for_drift_even_with_a_small_effective_sample():
+    """`new` earns 0.1 more, but took over from `old` just as the base rate fell by 1."""
+    rng, rows = np.random.default_rng(0), 4000
+    is_late = np.arange(rows) >= rows / 2
+    is_new = is_late == (rng.random(rows) < 0.9)
+    logs = clicks(3 * rows).drop_columns("sample_weight").slice(0, rows)
+    logs = with_column(logs, "action", np.where(is_new, "new", "old"))
+    logs = with_column(logs, "action_probability", np.where(is_new == is_late, 0.9, 0.1))
+    episodes, _, normalization = as_arrays(with_column(logs, "reward", 0.1 * is_new - is_late))
+    old, new = (np.tile(each, len(episodes)) for each in ([0.0, 1], [1.0, 0]))
+    settings = rl.load_settings({"gate.min_effective_sample_size": 1e9})
+    validation = np.arange(len(episodes)) % 2 == 0
+    assert choose(score_policies(episodes, validation, [new, old], normalization, settings)) == 0
 
 
 def test_weighted_episodes_with_truncation_and_the_scale_of_the_weights():

@@ -5,15 +5,19 @@ import pyarrow as pa
 import pytest
 
 import reagent_lite as rl
+from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.encode import encode_features
 from reagent_lite.envs.finite import FiniteMdp
 from reagent_lite.settings import load_settings
 from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.factored.horseshoe import sample_posterior
+from reagent_lite.training.factored.moments import Moments
 from reagent_lite.training.offline import train_main_rank
-from reagent_lite.training.planning import plan_offline
+from reagent_lite.training.planning import logged_action_space, plan_offline
 from reagent_lite.training.recipes import offline_recipes
 from reagent_lite.training.run import Run
+from reagent_lite.training.search import search_space
+from tests.training.encoders import regularized
 from tests.training.problems import QUICK, create_run, last_checkpoint, prepare, trained
 
 FACTORED = {"algorithm": "factored", "training.steps": 120, "training.block": 2}
@@ -217,8 +221,30 @@ def test_an_interrupted_run_resumes_to_the_same_policy(exploring, tmp_path, monk
         assert tensor.equal(wanted[name]), name
 
 
+def test_streamed_logs_are_all_read_by_the_regressions(tmp_path, monkeypatch):
+    data = prepare(exploring_logs(), tmp_path / "logs", ONE_STEP)
+    monkeypatch.setattr(Dataset, "spare_bytes", lambda *_: 1e6)
+    read, add = [], Moments.add
+
+    def count(moments, rows, contrast):
+        read.append((moments, len(rows.terms)))
+        add(moments, rows, contrast)
+
+    monkeypatch.setattr(Moments, "add", count)
+    run = trained(tmp_path / "run", data, FACTORED | {"training.steps": 40})
+    rows = data.dataset.rows(data.parts.train)
+    assert run.plan.buffer_rows < rows / 2
+    assert sum(size for moments, size in read if moments is read[-1][0]) == rows
+    assert best_actions(run, kind=["x", "y"]) == ["usual", "other"]
+
+
+def test_it_learns_through_a_custom_encoder(exploring, tmp_path):
+    run = trained(tmp_path, exploring, FACTORED | {"training.steps": 40}, encoder=regularized)
+    assert best_actions(run, kind=["x", "y"]) == ["usual", "other"]
+
+
 def test_a_warm_start_inherits_gamma_and_q_learning_starts_from_a_q_network(exploring, tmp_path):
-    earlier = trained(tmp_path, exploring, {"training.steps": 8, "gamma": 0.7})
+    earlier = trained(tmp_path / "a", exploring, {"training.steps": 8, "gamma": 0.7})
     earlier.save_choice(earlier.checkpoints_by_preference()[0])
 
     def warm_start(**settings):
@@ -227,8 +253,25 @@ def test_a_warm_start_inherits_gamma_and_q_learning_starts_from_a_q_network(expl
     plan = warm_start()
     assert (plan.settings.gamma, plan.recipes[0].name) == (0.7, "factored-1step")
     assert plan.format_version == 2
+    settings = load_settings({"training.steps": 8})
+    continued = Run.create(
+        tmp_path / "b", plan_offline(exploring, settings, ProcessGroup(), earlier)
+    )
+    train_main_rank(continued, exploring, ProcessGroup())
+    assert best_actions(continued, kind=["x", "y"]) == ["usual", "other"]
     plan = warm_start(gamma=0.5, training={"safeguard": "cql"})
     assert (plan.settings.gamma, plan.recipes[0].name) == (0.5, "dqn-1step-cql")
+
+
+@pytest.mark.parametrize(
+    ("settings", "algorithm"), [({}, ["factored"]), ({"training.double": False}, None)]
+)
+def test_a_search_varies_the_learner_that_training_would_prefer(settings, algorithm, exploring):
+    settings, dataset = load_settings(settings), exploring.dataset
+    preferred = plan_offline(exploring, settings, ProcessGroup()).plan.recipes[0]
+    space = search_space(settings, logged_action_space(dataset), dataset.manifest, preferred)
+    assert space.get("algorithm") == algorithm
+    assert ("training.safeguard" in space) == (algorithm is None)
 
 
 @pytest.fixture(scope="module")
