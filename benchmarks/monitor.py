@@ -22,6 +22,7 @@ from reagent_lite.settings import Settings
 SETTINGS = Settings()
 RAMP = (0.05, 0.25, 0.5, 1.0)
 
+NULL_TRIALS = 100
 NULL = {
     "normal rewards that double over the test": World(trend=1),
     "2% clicks": World(8000, rewards=clicks, mean=0.02),
@@ -87,7 +88,7 @@ def null_test(world: World, seed: int) -> tuple[bool, bool, bool]:
 def null_rows(trials: int) -> Iterator[list[object]]:
     everything = []
     for index, (name, world) in enumerate(NULL.items()):
-        results = [null_test(world, index * trials + seed) for seed in range(trials)]
+        results = [null_test(world, index * NULL_TRIALS + seed) for seed in range(trials)]
         everything += results
         yield [name, len(results), *map(share, zip(*results, strict=True))]
     yield ["all", len(everything), *map(share, zip(*everything, strict=True))]
@@ -144,7 +145,11 @@ def harm_rows(trials: int) -> Iterator[list[object]]:
 
 
 PARTS = {
-    "null": (null_rows, 100, ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"]),
+    "null": (
+        null_rows,
+        NULL_TRIALS,
+        ["A/A tests", "trials", "ever ship", "ever reject", "ever mismatch"],
+    ),
     "power": (power_rows, 100, ["lift", "trials", "ship by 2.5 n", "median", "then covers"]),
     "harm": (harm_rows, 50, ["harm", "trials", "rolled back", "ever raised", "units exposed"]),
     "drift": (drift_rows, 100, ["requests", "trials", "any false alarm", "shift found"]),
