@@ -80,10 +80,10 @@ def served(scores):
     return EPSILON / count + (1 - EPSILON) * np.eye(count)[scores.argmax(axis=1)]
 
 
-def least_multiplier(mean_at, limit, most=64.0):
+def least_multiplier(mean_at, limit, most=16.0):
     """By bisection. `mean_at` falls as the multiplier rises."""
     low, high = 0.0, most
-    for _ in range(14):
+    for _ in range(9):
         middle = (low + high) / 2
         low, high = (middle, high) if mean_at(middle) > limit else (low, middle)
     return high

@@ -34,7 +34,7 @@ _CLEARLY_LESS = 0.98
 _MARGIN_COST = 0.02  # of the return
 _PARTITIONS = 4
 _MAX_FORECASTS = 8  # in one round
-_PRECISION = 0.01  # of a limit
+_PRECISION = 0.01  # of a limit, or of the metric's standard deviation if that is less
 _SAMPLED_CANDIDATES, _MIN_SAMPLED_STATES, _MAX_SAMPLED_STATES = 100_000, 4000, 20_000
 
 
@@ -57,7 +57,7 @@ class Budget:
         )
         self._limits = self._aims = np.array(list(limits.values()))
         spread = np.array([values.std() or 1.0 for values in self._episodes.metrics.values()])
-        self._precision = _PRECISION * np.maximum(np.abs(self._limits), _PRECISION * spread)
+        self._precision = _PRECISION * np.abs(self._limits).clip(_PRECISION * spread, spread)
         self._rng = np.random.default_rng(self._settings.seed)
         with torch.random.fork_rng([]):
             torch.manual_seed(self._settings.seed)

@@ -11,6 +11,7 @@ import reagent_lite as rl
 from benchmarks.budgets_problems import Funnel
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.cpe.terminal import print_report
+from tests.features import test_items
 
 pytestmark = pytest.mark.slow
 
@@ -163,3 +164,28 @@ def test_a_checkpoint_whose_filter_keeps_it_overspending_gives_way(tmp_path):
     assert chance_of_gift(tmp_path) == pytest.approx(0.5, abs=0.03)
     (chosen,) = [each for each in report.training.candidates if each.chosen]
     assert "bcq" not in chosen.recipe and "too near" in report.training.notes[0]
+
+
+def test_a_search_keeps_a_limit_with_an_item_table_and_a_history(tmp_path):
+    """An item costs the square of its size. The best of four would cost about 0.45."""
+    rows = np.arange(2400)
+    logs = test_items.logs(len(rows)).sort_values("timestamp")
+    cost = test_items.ITEMS.set_index("sku")["size"] ** 2
+    spend = [{"spend": cost[sku]} for sku in logs["action"]]
+    logs = logs.assign(
+        mdp_id=rows // 3, sequence_number=rows, terminal=rows % 3 == 2, metrics=spend
+    )
+    settings = test_items.with_table(tmp_path) | QUICK | {"one_step": False, "history.steps": 1}
+    settings |= {"constraints.spend": 0.2, "tune.space": {"training.n_step": [1]}}
+    rl.tune(logs, tmp_path / "run", trials=1, settings=settings)
+
+    policy, spent = rl.Policy(tmp_path / "run", seed=0), []
+    requests = test_items.logs(900, seed=1).sort_values("timestamp")
+    for number, request in enumerate(requests.itertuples()):
+        if number % 3 == 0:
+            history = []
+        state, time = request.state_features, request.timestamp.isoformat()
+        sku = policy.act(state, request.possible_actions, history=history, timestamp=time)["action"]
+        history = [{"state_features": state, "action": sku, "reward": 0.0, "timestamp": time}]
+        spent.append(cost[sku])
+    assert np.mean(spent) == pytest.approx(0.2, abs=0.02)
