@@ -55,7 +55,8 @@ def evaluate(
         policy: The path of a bundle or run, a `Policy`, or a function. A function gets a DataFrame
             of raw state features, one row a decision. It returns a DataFrame of probabilities with
             one column an action, or a sequence of action names. If it has a parameter named
-            `possible_actions`, it also gets the action mask as a DataFrame of booleans.
+            `possible_actions`, it also gets the action mask as a DataFrame of booleans; or with
+            an item table, a Series of each row's ids.
         target_column: In place of `policy`, a log column with its probabilities or its actions.
         baseline: What the lift is measured against: a policy as above, or "logged" (the default).
         settings: A dict, the path of a YAML file, or `Settings`.

@@ -47,6 +47,8 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
         states = np.hstack([states, _encode_histories(model.history, frame)])
     if possible_actions is None and "possible_actions" in frame.columns:
         possible_actions = frame["possible_actions"]
+    if model.item_actions and not isinstance(possible_actions, pd.Series | None):
+        possible_actions = to_action_list(possible_actions)  # it may be an iterator
     lists, list_of_row = _encode_candidates(model, frame, possible_actions, decided)
 
     columns: Sequence[str | int]
@@ -56,6 +58,8 @@ def action_probabilities(model: Model, frame: Any, possible_actions: Any) -> Any
         columns = range(np.diff(lists.offsets).max(initial=1))
         first_of_list = lists.offsets[owners_of(lists.offsets)]
         column_of_candidate = np.arange(len(first_of_list)) - first_of_list
+        if model.item_actions and not isinstance(possible_actions, pd.Series):
+            columns = model.item_actions.labels(possible_actions)
     table = np.zeros((len(frame), len(columns)))
     step = max(CANDIDATES_PER_INFERENCE // len(columns), 1)
     for start in range(0, len(frame), step):

@@ -102,9 +102,8 @@ class HistoryEncoder:
                 raise RequestError("action", f"must be an action's name, not {describe(raw)}.")
             return [code], str(name)
         if self._item_actions and not isinstance(raw, Mapping):
-            items = self._item_actions.items
-            try:
-                raw = items.features(items.row_of[self._item_actions.id_of(raw)])
+            try:  # the item may have left the table since, or have been described by that request
+                raw = self._item_actions.features_of(raw)
             except RequestError as error:
                 raise error.within("action") from None
         parts = self._space.features

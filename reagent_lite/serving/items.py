@@ -81,7 +81,19 @@ class ItemActions:
                 raise too_many_features("possible_actions")
         return rows, list(logged.values())
 
-    def id_of(self, candidate: Any) -> str:
+    def labels(self, candidates: list[Any] | None) -> list[Any]:
+        """Each candidate's id: as it was given, or else as the log spells it."""
+        if candidates is None:
+            return self.items.ids
+        return [self.id_of(each) if isinstance(each, Mapping) else each for each in candidates]
+
+    def features_of(self, id: Any) -> Features:
+        """An item that the table lacks has its id and no other feature."""
+        name = self.id_of(id, any_id=True)
+        row = self.items.row_of.get(name)
+        return {self.items.key: name} if row is None else self.items.features(row)
+
+    def id_of(self, candidate: Any, *, any_id: bool = False) -> str:
         """As the log spells it. A new item without an id gets one from its features."""
         if type(candidate) is str and candidate in self.items.row_of:
             return candidate
@@ -104,7 +116,7 @@ class ItemActions:
                 f"must be an item's id, or a map of a new item's features, not {describe(raw)}."
             )
             raise RequestError("", problem)
-        if not (is_described or self._any_id):
+        if not (is_described or any_id or self._any_id):
             problem = (
                 f"{describe(raw)} is not in the bundle's item table, whose ids are such as "
                 f"{self.items.ids[0]!r}. Send a new item as a map of its {self.items.key} and its "

@@ -140,7 +140,8 @@ class Policy:
         Returns:
             A DataFrame with the frame's index and one column for each action, which is 0 where
             the action is not possible. For a parametric policy, column `i` is each row's
-            candidate `i`. A continuous policy has no such table, and raises `InputError`.
+            candidate `i`; with an item table, the columns are ids unless each row has its own
+            list. A continuous policy has no such table, and raises `InputError`.
 
         Example:
             >>> policy.probabilities(pd.DataFrame({"fatigue": [0, 9]}, index=["ann", "bo"]))

@@ -123,7 +123,9 @@ def test_a_bundle_answers_ids_as_it_answers_their_features(run):
     assert np.argmax(policy.act(state, [120, new], timestamp=START)["probabilities"]) == 1
     assert len(policy.act(state)["probabilities"]) == COUNT
     frame = pd.DataFrame({"side": [1], "timestamp": [START]})
-    assert policy.probabilities(frame, [100, 130, 159]).loc[0].tolist() == by_id["probabilities"]
+    found = policy.probabilities(frame, [100, 130, 159]).loc[0].to_dict()
+    assert found == dict(zip([100, 130, 159], by_id["probabilities"], strict=True))
+    assert policy.probabilities(frame).columns.tolist() == [str(id) for id in ITEMS["sku"]]
     assert policy.act({}, [100, 130], default_action=130)["action"] == 130
     with pytest.raises(rl.InputError, match=r"possible_actions\[1\]: 7 is not in the bundle's"):
         policy.act(state, [100, 7])

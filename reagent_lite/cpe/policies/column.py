@@ -9,6 +9,7 @@ import orjson
 import pyarrow as pa
 
 from reagent_lite.arrays import Bools, Floats, Ints
+from reagent_lite.cpe.policies.item_lists import ItemLists
 from reagent_lite.cpe.policies.source import (
     SUM_TOLERANCE,
     Source,
@@ -73,7 +74,11 @@ def probabilities_from_column(
     """A probability for each candidate. A fault in a `needed` row is an error; in others, NaN."""
     assert episodes.choices is not None
     offsets, actions = episodes.choices.offsets.tolist(), episodes.schema.actions
-    names, candidates = np.array(actions, dtype=object), episodes.choices.candidates
+    candidates = episodes.choices.candidates
+    if episodes.schema.item_key:
+        lists = ItemLists.of(table, episodes)
+        actions, candidates = lists.ids, lists.codes[lists.codes >= 0]
+    names = np.array(actions, dtype=object)
     is_listed = lists_its_actions(table).tolist()
     probabilities, is_needed = np.full(offsets[-1], np.nan), np.zeros(len(table), dtype=bool)
     is_needed[needed] = True

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from reagent_lite.arrays import Bools, Floats, Ints, owners_of
+from reagent_lite.cpe.policies.item_lists import ItemLists
 from reagent_lite.cpe.policies.source import (
     SUM_TOLERANCE,
     Source,
@@ -46,7 +47,7 @@ class FunctionSource(Source):
 
     def check(self, dataset: Dataset) -> list[Reason]:
         kind = dataset.manifest.table.action_kind
-        if kind != "discrete":
+        if kind != "discrete" and not dataset.items:
             advice = "Evaluate a bundle"
             if kind == "parametric":
                 advice += (
@@ -69,29 +70,82 @@ class FunctionSource(Source):
 
     def distribution(self, table: pa.Table, episodes: Episodes) -> Floats:
         assert episodes.choices is not None
-        actions, candidates = episodes.schema.actions, episodes.choices.candidates
-        state = owners_of(episodes.choices.offsets)
         final_rows = np.flatnonzero(episodes.next_state >= episodes.rows)
         states = self._states(table, final_rows)
+        if episodes.schema.item_key:
+            return self._over_items(table, episodes, states)
+        actions, candidates = episodes.schema.actions, episodes.choices.candidates
+        state = owners_of(episodes.choices.offsets)
         mask = np.zeros((len(states), len(actions)), dtype=bool)
         mask[state, candidates] = True
 
-        found = self._call(states, mask, actions, np.arange(len(states)))
-        if fault := _first_fault(found, mask, actions):
-            index, text = fault
-            if index < episodes.rows:
-                where = describe_row(table, index)
-            else:
-                row = int(final_rows[index - episodes.rows])
-                where = f"next state of the {describe_row(table, row)}"
-            raise InputError(f"For the {where}, the policy {self.name!r} {text}.")
-        self._check_row_order(states, mask, actions, found)
+        def ask(order: Ints) -> Floats:
+            answer = self._call(states, order, lambda: pd.DataFrame(mask[order], columns=actions))
+            if isinstance(answer, pd.DataFrame):
+                return self._from_probabilities(answer, actions)
+            return self._from_names(answer, actions)
 
-        found /= found.sum(axis=1, keepdims=True)
+        def impossible(index: int, column: int) -> str:
+            return (
+                f"gives a probability to {actions[column]!r}, which is not among the row's "
+                "possible_actions. Give the function a parameter named possible_actions: it then "
+                "gets that action mask as a DataFrame of booleans, with one column an action"
+            )
+
+        found = self._checked(table, episodes, ask, mask, impossible)
         # An action that a row lists twice shares its probability between the copies.
         copies = np.bincount(state * len(actions) + candidates, minlength=found.size)
         probabilities: Floats = (found / copies.reshape(found.shape).clip(1))[state, candidates]
         return probabilities
+
+    def _over_items(self, table: pa.Table, episodes: Episodes, states: Any) -> Floats:
+        assert episodes.choices is not None
+        lists = ItemLists.of(table, episodes)
+
+        def ask(order: Ints) -> Floats:
+            in_order = lists.take(order)
+            answer = self._call(states, order, in_order.as_series)
+            if isinstance(answer, pd.DataFrame):
+                return in_order.from_probabilities(list(answer.columns), self._numbers(answer))
+            codes, distinct = self._factorized(answer)
+            return in_order.from_names(list(distinct), codes)
+
+        def impossible(index: int, column: int) -> str:
+            return (
+                f"names an item that is not among the row's possible_actions "
+                f"({list_actions(lists.ids_of(index))}). Give the function a parameter named "
+                "possible_actions: it then gets a Series with each row's list of ids"
+            )
+
+        mask = np.pad(lists.codes >= 0, [(0, 0), (0, 1)])
+        found = self._checked(table, episodes, ask, mask, impossible)
+        return lists.ragged(found, episodes.choices.offsets)
+
+    def _checked(
+        self,
+        table: pa.Table,
+        episodes: Episodes,
+        ask: Callable[[Ints], Floats],
+        mask: Bools,
+        impossible: Callable[[int, int], str],
+    ) -> Floats:
+        """The answers, if each is a distribution over the state's `mask` and depends on it alone.
+
+        `ask` gives those for the states in some order. `impossible` says what is wrong with a
+        state's probability in a column outside the mask.
+        """
+        found = ask(np.arange(len(mask)))
+        if fault := _first_fault(found, mask, impossible):
+            index, text = fault
+            if index < episodes.rows:
+                where = describe_row(table, index)
+            else:
+                row = int(np.argmax(episodes.next_state == index))
+                where = f"next state of the {describe_row(table, row)}"
+            raise InputError(f"For the {where}, the policy {self.name!r} {text}.")
+        self._check_row_order(ask, found)
+        normalized: Floats = found / found.sum(axis=1, keepdims=True)
+        return normalized
 
     def _states(self, table: pa.Table, final_rows: Ints) -> Any:
         """The rows' states, then the final states of truncated episodes."""
@@ -111,13 +165,10 @@ class FunctionSource(Source):
         listed = [name for name in self._feature_order if name in frame.columns]
         return frame[list(dict.fromkeys([*listed, *frame.columns]))]
 
-    def _check_row_order(
-        self, states: Any, mask: Bools, actions: Sequence[str], found: Floats
-    ) -> None:
+    def _check_row_order(self, ask: Callable[[Ints], Floats], found: Floats) -> None:
         """Ask again with the rows shuffled: answers on the wrong rows would give a wrong value."""
-        order = np.random.default_rng(0).permutation(len(states))
-        again = self._call(states, mask, actions, order)
-        same = (np.abs(again - found[order]) <= _ROUNDING).all(axis=1)
+        order = np.random.default_rng(0).permutation(len(found))
+        same = (np.abs(ask(order) - found[order]) <= _ROUNDING).all(axis=1)
         if 1 - same.mean() > _MAX_TIPPED_SHARE:
             raise InputError(
                 f"The policy {self.name!r} answered differently for {1 - same.mean():.1%} of the "
@@ -127,11 +178,11 @@ class FunctionSource(Source):
                 "the answers were computed beforehand, add them to the logs and use target_column."
             )
 
-    def _call(self, states: Any, mask: Bools, actions: Sequence[str], order: Ints) -> Floats:
-        """[states, actions]: the answers for the states in this order. It may change its frame."""
+    def _call(self, states: Any, order: Ints, possible_actions: Callable[[], Any]) -> Any:
+        """Its answers for the states in this order: a DataFrame or a Series. It may change them."""
         frame, options = states.take(order).reset_index(drop=True), {}
         if _takes_mask(self._function):
-            options["possible_actions"] = pd.DataFrame(mask[order], columns=list(actions))
+            options["possible_actions"] = possible_actions()
         try:
             answer = self._function(frame, **options)
         except Exception as error:
@@ -151,9 +202,7 @@ class FunctionSource(Source):
         # index, such as the keys of a lookup table, says nothing.
         if answer.index.is_unique and answer.index.isin(range(len(states))).all():
             answer = answer.sort_index()
-        if isinstance(answer, pd.DataFrame):
-            return self._from_probabilities(answer, actions)
-        return self._from_names(answer, actions)
+        return answer
 
     def _as_series(self, answer: object) -> Any:
         array = np.asarray(answer, dtype=object if isinstance(answer, list | tuple) else None)
@@ -167,14 +216,17 @@ class FunctionSource(Source):
             )
         raise InputError(f"The policy {self.name!r} returned a {type(answer).__name__}. {_FORMS}")
 
-    def _from_names(self, names: Any, actions: Sequence[str]) -> Floats:
+    def _factorized(self, names: Any) -> Any:
         try:
-            codes, distinct = pd.factorize(names)
+            return pd.factorize(names)
         except TypeError:
             raise InputError(
                 f"The policy {self.name!r} returned a {type(names.iloc[0]).__name__} for each row. "
                 f"{_FORMS}"
             ) from None
+
+    def _from_names(self, names: Any, actions: Sequence[str]) -> Floats:
+        codes, distinct = self._factorized(names)
         index = self._action_index(list(distinct), actions)
         found = np.zeros((len(names), len(actions)))
         present = np.flatnonzero(codes >= 0)
@@ -182,7 +234,7 @@ class FunctionSource(Source):
         found[codes < 0] = np.nan
         return found
 
-    def _from_probabilities(self, answer: Any, actions: Sequence[str]) -> Floats:
+    def _numbers(self, answer: Any) -> Floats:
         try:
             numbers: NDArray[Any] = answer.to_numpy(dtype=np.float64, na_value=np.nan)
         except (TypeError, ValueError):
@@ -190,6 +242,10 @@ class FunctionSource(Source):
                 f"The policy {self.name!r} returned a DataFrame that holds something other than "
                 f"numbers. {_FORMS}"
             ) from None
+        return numbers
+
+    def _from_probabilities(self, answer: Any, actions: Sequence[str]) -> Floats:
+        numbers = self._numbers(answer)
         used = np.flatnonzero((numbers != 0).any(axis=0))
         index = self._action_index([answer.columns[each] for each in used], actions)
         if len(set(index)) < len(index):
@@ -215,7 +271,9 @@ class FunctionSource(Source):
         return np.array(found, dtype=np.int64)
 
 
-def _first_fault(found: Floats, mask: Bools, actions: Sequence[str]) -> tuple[int, str] | None:
+def _first_fault(
+    found: Floats, mask: Bools, explain: Callable[[int, int], str]
+) -> tuple[int, str] | None:
     """A state whose answer is no distribution over its possible actions, and what is wrong."""
     totals, least, impossible = found.sum(axis=1), found.min(axis=1), (found > 0) & ~mask
     valid = (np.abs(totals - 1) <= SUM_TOLERANCE) & (least >= 0) & ~impossible.any(axis=1)
@@ -225,12 +283,7 @@ def _first_fault(found: Floats, mask: Bools, actions: Sequence[str]) -> tuple[in
     if np.isnan(totals[index]):
         text = "gives NaN or no action. Give every row an answer, also if a feature is missing"
     elif impossible[index].any():
-        text = (
-            f"gives a probability to {actions[int(impossible[index].argmax())]!r}, which is not "
-            "among the row's possible_actions. Give the function a parameter named "
-            "possible_actions: it then gets that action mask as a DataFrame of booleans, with one "
-            "column an action"
-        )
+        text = explain(index, int(impossible[index].argmax()))
     else:
         text = (
             f"gives numbers that add up to {totals[index]:.4g}, with a least value of "
