@@ -1,6 +1,6 @@
 """A catalog recommender: 1 of 50 candidates from 5,000 items, learned from 40,000 random requests.
 
-    python -m benchmarks.catalog --seeds 5
+    python -m benchmarks.catalog runs/catalog.jsonl --seeds 5
 
 Each policy's click rate is exact for 3,000 new requests, without exploration. Ours is trained with
 default settings and asked by ids. The boosted trees get all the logs, the item table joined in,
@@ -9,6 +9,7 @@ tree sizes by early stopping. A second model also gets the dot product of taste 
 """
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -88,18 +89,20 @@ def trial(seed, folder):
     report = rl.train_offline(logs, folder / "run", settings=settings)
     training = time.process_time() - start
     policy = rl.Policy(folder / "run")
-    scores = [policy.act(**request)["probabilities"] for request in requests]
     start = time.process_time()
-    for request in requests[:1000]:
-        policy.act(**request)
-    milliseconds = time.process_time() - start
+    probabilities = np.array([policy.act(**request)["probabilities"] for request in requests])
+    milliseconds = 1000 * (time.process_time() - start) / len(requests)
+    [chosen] = [each for each in report.training.candidates if each.chosen]
+    true_lift = (probabilities * chances).sum(axis=1).mean() - chances.mean()
     return {
         "random": chances.mean(),
         "trees": click_rate(boosted_trees(logs, env.items, requests, seed, with_product=False)),
         "trees + product": click_rate(boosted_trees(logs, env.items, requests, seed, True)),
-        "ours": click_rate(scores),
+        "ours": click_rate(probabilities),
         "best": chances.max(axis=1).mean(),
         "ships": report.verdict == "ship",
+        "covers": bool(report.lift.low <= true_lift <= report.lift.high),
+        "checkpoint": f"{chosen.recipe}-{chosen.step}",
         "CPU s to train": training,
         "CPU ms a request": milliseconds,
     }
@@ -107,13 +110,19 @@ def trial(seed, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="a file of finished trials, which is added to")
     parser.add_argument("--seeds", type=int, default=5)
-    rows = []
-    for seed in range(parser.parse_args().seeds):
+    arguments = parser.parse_args()
+    arguments.results.touch()
+    rows = list(map(json.loads, arguments.results.read_text().splitlines()))
+    for seed in range(len(rows), arguments.seeds):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(trial(seed, Path(folder)))
-        print(seed, {name: round(float(value), 4) for name, value in rows[-1].items()}, flush=True)
-    print(pd.DataFrame(rows).astype(float).agg(["mean", "std"]).round(4).to_string())
+        with arguments.results.open("a") as file:
+            print(json.dumps(rows[-1]), file=file)
+    table = pd.DataFrame(rows)
+    print(table.round(3).to_string())
+    print(table.drop(columns="checkpoint").astype(float).agg(["mean", "std"]).round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -103,13 +103,21 @@ class DiscreteScorer(nn.Module):
 
 
 class ParametricScorer(nn.Module):
-    """Scores pairs of state and candidate. Each state passes the first layer only once."""
+    """Scores pairs of state and candidate. Each state passes the first layer only once.
+
+    With `recipe.products` it adds a dot product of state and candidate terms, as a factorization
+    machine does. Hidden layers need many rows to learn how well a candidate matches a state.
+    """
 
     def __init__(self, width: int, action_width: int, recipe: Recipe, head: Head) -> None:
         super().__init__()
         self.head = head
-        self.from_state = nn.Linear(width, recipe.hidden[0])
-        self.from_action = nn.Linear(action_width, recipe.hidden[0], bias=False)
+        self._units, self._products = recipe.hidden[0], recipe.products
+        self.from_state = nn.Linear(width, self._units + self._products)
+        self.from_action = nn.Linear(action_width, self._units + self._products, bias=False)
+        with torch.no_grad():  # the dot product starts near zero, as the readout does
+            self.from_state.weight[self._units :] *= 0.1
+            self.from_state.bias[self._units :] *= 0.1
         self.body = hidden_layers(recipe.hidden)
         self.readout = _readout(recipe, 1)
 
@@ -131,8 +139,22 @@ class ParametricScorer(nn.Module):
         """[B, atoms]: the outputs for one candidate [B, action_width] in each state."""
         return self._outputs(self.from_state(features), action, fractions)
 
+    def input_norms(self) -> Tensor:
+        """[width + action_width]: the norm of each input's weights into the hidden layers."""
+        weights = torch.cat([self.from_state.weight, self.from_action.weight], dim=1)
+        return (weights[: self._units].square().sum(0) + 1e-12).sqrt()
+
     def _outputs(self, context: Tensor, action: Tensor, fractions: Tensor | None = None) -> Tensor:
-        first = torch.addmm(context, action, self.from_action.weight.t()).relu_()
+        if not self._products:
+            first = torch.addmm(context, action, self.from_action.weight.t()).relu_()
+            return self._read_out(first, fractions)
+        sizes = [self._units, self._products]
+        state_units, state_terms = context.split(sizes, dim=1)
+        action_units, action_terms = self.from_action(action).split(sizes, dim=1)
+        product: Tensor = (state_terms * action_terms).sum(1, keepdim=True)
+        return self._read_out((state_units + action_units).relu_(), fractions) + product
+
+    def _read_out(self, first: Tensor, fractions: Tensor | None) -> Tensor:
         outputs: Tensor = self.readout(self.body(first), fractions)
         return outputs.squeeze(1)
 

@@ -20,6 +20,7 @@ from reagent_lite.settings import Settings
 _ARCHITECTURE = ("algorithm", "hidden", "dueling", "head", "atoms")
 _DEFAULT_ATOMS = {"scalar": 1, "c51": 51, "qr": 16, "iqn": 8}
 _MULTI_STEP = 4
+_PRODUCTS = 32
 _OFFLINE_ONLY = ("iql", "factored")
 _DQN_SWITCHES = (
     *("dueling", "head", "atoms", "double", "target", "prioritized"),
@@ -77,11 +78,15 @@ class Recipe(BaseModel, frozen=True):
     expectile: float = 0.7
     iql_temperature: float = 0.03
     group_lasso: float = 0.0
+    products: int = 0
+    """For parametric actions: the length of a dot product that is added to the Q-value."""
 
     @property
     def name(self) -> str:
         """Such as `dqn-4step-bcq`. It names the recipe's checkpoints."""
         name = f"{self.algorithm}-{self.n_step}step"
+        if self.products:
+            name += "-products"
         if self.safeguard == "none":
             return name
         if not self._is_actor_critic:
@@ -99,7 +104,7 @@ class Recipe(BaseModel, frozen=True):
     @property
     def format_version(self) -> int:
         """The oldest version of a run that can hold this recipe."""
-        return 2 if self.algorithm in _OFFLINE_ONLY else 1
+        return 2 if self.algorithm in _OFFLINE_ONLY or self.products else 1
 
     @property
     def _is_actor_critic(self) -> bool:
@@ -171,12 +176,16 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
     for variant in variants:
         variant = {"algorithm": algorithm, "n_step": 1} | variant
         sized = size_defaults(settings, Recipe(**variant), rows, tabular)
-        # Beside the factored learner, Q-learning wins only by a gain that a short run shows too.
-        if variants[0].get("algorithm") == "factored" != variant["algorithm"]:
+        # Beside a specialized learner, Q-learning wins only by a gain that a short run shows too.
+        if _is_specialized(variants[0]) and not _is_specialized(variant):
             sized["steps"] = max(2000, sized["steps"] // 4)
         recipe = make_recipe(settings, space, **sized | variant)
         recipes[recipe.name] = recipe
     return list(recipes.values())
+
+
+def _is_specialized(variant: dict[str, Any]) -> bool:
+    return variant.get("algorithm") == "factored" or "products" in variant
 
 
 def _variants(
@@ -198,6 +207,9 @@ def _variants(
         if _suits_factored(settings, sample, sequential):
             return [factored, *variants]
         conservative = variants[0] | {"safeguard": "bcq"}
+        is_ranking = sample.schema.action_kind == "parametric" and not (sequential or tabular)
+        if is_ranking and not asks_for_dqn(settings):
+            variants.insert(0, {"products": _PRODUCTS, "learning_rate": 3e-3})
     else:
         safeguard = "cql" if algorithm == "sac" else "bc"
         variants = [{"safeguard": safeguard, "cql_weight": 0.02, "bc_weight": 0.02}]
@@ -234,6 +246,8 @@ def size_defaults(settings: Settings, recipe: Recipe, rows: int, tabular: bool) 
     epoch = rows / settings.training.batch_size
     if recipe.algorithm == "factored":  # its regressions do the rest, and read every row
         steps, overfitting_rows = max(np.clip(8 * epoch, 1000, 2500), epoch), 150_000
+    elif recipe.products:
+        steps, overfitting_rows = max(np.clip(15 * epoch, 1000, 4000), 2 * epoch), 20_000
     else:
         steps, overfitting_rows = max(np.clip(40 * epoch, 2000, 10_000), 2 * epoch), 20_000
         is_finite = recipe.algorithm not in _BY_SPACE["continuous"].algorithms
@@ -242,8 +256,8 @@ def size_defaults(settings: Settings, recipe: Recipe, rows: int, tabular: bool) 
             overfitting_rows = 80_000
     weight_decay = 0.05 if tabular else float(np.clip(overfitting_rows / rows, 0.05, 3.0))
     sized = {"steps": int(steps), "weight_decay": weight_decay}
-    if recipe.algorithm == "factored" and not tabular:  # as large as the noise in a gradient
-        sized["group_lasso"] = rows**-0.5
+    if (recipe.algorithm == "factored" or recipe.products) and not tabular:
+        sized["group_lasso"] = rows**-0.5  # as large as the noise in a gradient
     return sized
 
 

@@ -12,7 +12,7 @@ from reagent_lite.training.algorithms.base import Algorithm, Loss
 from reagent_lite.training.batch import Batch, Observations
 from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.layers import CategoricalHead, Inputs, QuantileHead
-from reagent_lite.training.networks import QNetwork
+from reagent_lite.training.networks import ParametricScorer, QNetwork
 from reagent_lite.training.plan import ValueScale
 from reagent_lite.training.recipes import Recipe
 
@@ -22,6 +22,7 @@ class DQN(Algorithm[QNetwork]):
         self, inputs: Inputs, recipe: Recipe, scale: ValueScale, encoder: EncoderFactory | None
     ) -> None:
         super().__init__(QNetwork(inputs, recipe, scale, encoder), recipe)
+        self.has_early_checkpoints = not recipe.products  # its penalty replaces early stopping
 
     def bellman_target(self, batch: Batch) -> Tensor:
         """reward + discount * Q_target(next observation, next action)"""
@@ -48,13 +49,17 @@ class DQN(Algorithm[QNetwork]):
         network, observations, action = self.online, batch.observations, batch.action
         features = network.encode(observations.state, training=True)
         td = self._td_loss(features, observations.action_input(action), bellman_target)
+        total = td
         if self.recipe.safeguard == "cql":
             q_values = network.q.masked(features, observations.candidates())
-            return Loss(td + self.recipe.cql_weight * losses.cql_penalty(q_values, action), td)
-        if network.imitation is not None:
+            total = td + self.recipe.cql_weight * losses.cql_penalty(q_values, action)
+        elif network.imitation is not None:
             logits = network.imitation.masked(features, observations.candidates())
-            return Loss(td + losses.imitation_loss(logits, action), td)
-        return Loss(td, td)
+            total = td + losses.imitation_loss(logits, action)
+        if self.recipe.products:  # the hidden layers keep an input only if it adds to the products
+            assert isinstance(network.q, ParametricScorer)
+            total = total + self.recipe.group_lasso * network.q.input_norms().sum()
+        return Loss(total, td)
 
     def _td_loss(self, features: Tensor, action: Tensor, bellman_target: Tensor) -> Tensor:
         q = self.online.q
