@@ -20,7 +20,7 @@ import reagent_lite as rl
 SETTINGS = {
     "one_step": True,
     "columns.state_features": ["shop", "amount"],
-    "normalization.overrides.shop.kind": "embedding",
+    "normalization.overrides.shop": {"kind": "embedding"},
     "algorithm": "dqn",
     "training": {"safeguard": "none", "steps": 1000},
     "split": {"validation": 0.01, "test": 0.01},

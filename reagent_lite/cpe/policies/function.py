@@ -58,7 +58,8 @@ class FunctionSource(Source):
                 f"A function chooses among named actions, and these logs have {kind} actions, "
                 f"so {self.name!r} cannot be evaluated on them. {advice}."
             )
-        self._id_lists = dataset.manifest.table.id_lists
+        table = dataset.manifest.table
+        self._id_lists = [name for name in table.id_lists if name in table.state_features]
         listed = dataset.manifest.settings.get("columns.state_features")
         self._feature_order = listed if isinstance(listed, list) else ()
         text = (
