@@ -40,4 +40,5 @@ def final_times(table: pa.Table, decided: Floats, last_rows: Ints) -> Floats:
     if pa.types.is_timestamp(table["sequence_number"].type):
         logged = to_numpy(table["time_diff"].take(last_rows))
         gap = np.where(np.isnan(logged), gap, logged)
-    return decided[last_rows] + np.nan_to_num(gap)
+    times: Floats = decided[last_rows] + np.nan_to_num(gap)
+    return times

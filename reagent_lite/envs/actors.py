@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from reagent_lite.arrays import Bools, Floats, offsets_of
+from reagent_lite.arrays import Bools, Floats, Ints, offsets_of
 from reagent_lite.bundle.exploration import Exploration, SquashedNormal, probabilities
 from reagent_lite.bundle.runtime import Bundle
 from reagent_lite.data.actions import Continuous, Discrete, Parametric
@@ -99,6 +99,7 @@ class ModelActor:
         self._rng = np.random.default_rng(seed)
         features = self.inputs.action_features
         self._sample = self._sample_candidates
+        self._encodings: Floats | Ints
         match self.inputs.action_space, adapter.action_space:
             case Continuous(), _:
                 self._sample = self._sample_continuous

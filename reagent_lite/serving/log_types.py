@@ -119,7 +119,7 @@ class FeatureTypes:
         types = self._stored.types.get(column, {})
         if not features.keys() <= types.keys():
             types = self._record_new_names(column, features)
-        kept = {}
+        kept: Features = {}
         for name, value in features.items():
             kind = types.get(name)
             if type(value) is list:  # of ids, which a model has read

@@ -36,8 +36,9 @@ class Model:
         self.manifest = bundle.manifest
         self.version = bundle.manifest.model_version
         inputs, rare = bundle.manifest.inputs, read_keys(bundle)
-        self.item_actions = bundle.items and ItemActions(bundle.items, inputs.action_features, rare)
-        if self.item_actions:
+        self.item_actions: ItemActions | None = None
+        if bundle.items:
+            self.item_actions = ItemActions(bundle.items, inputs.action_features, rare)
             self.encoder = RequestEncoder(
                 inputs.state_features, self.item_actions, rare, by_id=True
             )

@@ -71,7 +71,7 @@ def test_logs_in_any_format_and_requests_give_one_answer(run, form, tmp_path):
     frame, policy = sessions(3, seed=1), rl.Policy(run.with_name("bundle"))
     settings = COLUMNS | {"items.path": write(ITEMS, tmp_path / f"items.{form}")}
     from_logs = q_values(policy, write(frame, tmp_path / f"logs.{form}"), settings)
-    served = [policy.act(**request)["q_values"] for request in requests(frame)]
+    served = [each["q_values"] for each in policy.act_batch(list(requests(frame)))]
     assert np.ptp(from_logs) > 1e-3
     assert np.allclose(np.ravel(served), from_logs, atol=1e-6)
 

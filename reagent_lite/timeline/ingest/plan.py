@@ -217,7 +217,8 @@ class Plan:
         self, family: Family, names: list[str], fixed: FeatureType | None = None
     ) -> dict[str, FeatureType]:
         """The type of each feature. Its readings are added too."""
-        types, stated = {}, tuple(self.settings.logs.missing or ())
+        types: dict[str, FeatureType] = {}
+        stated = tuple(self.settings.logs.missing or ())
         for name in names:
             seen = family.seen(family.paths[name])
             chosen = self.settings.logs.feature_types.get(name)
