@@ -32,6 +32,8 @@ class Score:
     """The estimate by episode, and the episodes' units."""
     allowance: float = 0.0
     """For the model's bias. It is already subtracted from `low`."""
+    confirmation: Estimate | None = field(default=None, repr=False, compare=False)
+    """A second estimate, which must show a gain too."""
 
 
 def score_policies(
@@ -47,9 +49,13 @@ def score_policies(
     all, and otherwise marginalized DR. DM alone would favor the policy that has best learned the
     noise of the episodes on which both it and the model were fitted.
 
-    On logs from a narrow behavior policy, trees extrapolate. A policy's failures outside the logs
-    were never logged, so it would look flawless. Its lower bound therefore assumes that the share
-    of its decisions which the logs do not cover is one standard deviation of the returns worse.
+    Within a tree's leaf, a narrow behavior policy gives each action to different states. That
+    confounding favors a learner which shares it. MDR undoes it with the logged propensities, but is
+    too noisy to rank by, so it only has to confirm a gain.
+
+    On such logs trees also extrapolate. A policy's failures outside the logs were never logged, so
+    it would look flawless. Its lower bound therefore assumes that the share of its decisions which
+    the logs do not cover is one standard deviation of the returns worse.
     And a failure that none of n episodes shows may still hit 3 / n of them (the rule of three), so
     that share of its value is at risk wherever it departs from the logged action.
     """
@@ -58,9 +64,13 @@ def score_policies(
         return unscored
     episodes = replace(episodes, metrics={})
     problem = build_problem(episodes, scored, policies, normalization, settings)
-    weights = _sufficient_weights(problem, settings)
-    to_fit = [(target.matrix, w) for target, w in zip(problem.targets, weights, strict=True)]
-    narrow = weights[0] is None and behavior_policy_is_narrow(episodes)
+    weights = _logged_weights(problem, settings)
+    suffice = _suffice(weights, episodes, settings)
+    to_fit = [
+        (target.matrix, each if suffice else None)
+        for target, each in zip(problem.targets, weights, strict=True)
+    ]
+    narrow = not suffice and behavior_policy_is_narrow(episodes)
     if narrow:
         to_fit.append((problem.behavior_matrix, None))
     models = [model for model in fit_value_models(problem, to_fit, settings) if model]
@@ -70,10 +80,12 @@ def score_policies(
     extrapolates = narrow and models[-1].kind == "trees"
     scores = []
     for target, weight, model in zip(problem.targets, weights, models, strict=False):
-        sample = Fitted(problem, weight, model).sample()
-        estimate = estimators.wdr(sample) if weight else estimators.corrected_dm(sample)
-        allowance = 0.0
+        sample = Fitted(problem, weight if suffice else None, model).sample()
+        estimate = estimators.wdr(sample) if suffice else estimators.corrected_dm(sample)
+        allowance, confirmation = 0.0, None
         if extrapolates:
+            if weight:
+                confirmation = estimators.mdr(Fitted(problem, weight, model).sample())
             coverage = _coverage(problem, model) / (_coverage(problem, models[-1]) or 1.0)
             unseen_failures = min(3 / scored.sum(), 1) * _disagreement(problem, target)
             allowance = max(1 - coverage, 0.0) * _return_deviation(problem)
@@ -81,7 +93,8 @@ def score_policies(
         low = intervals.bounds(estimate, problem.unit)[0] - allowance
         low = min(max(low, problem.possible_returns()[0]), estimate.value)
         paired = estimate, problem.unit
-        scores.append(Score(estimate.value, low if np.isfinite(low) else None, paired, allowance))
+        bound = low if np.isfinite(low) else None
+        scores.append(Score(estimate.value, bound, paired, allowance, confirmation))
     return scores
 
 
@@ -100,6 +113,9 @@ def choose(scores: Sequence[Score]) -> int:
     margins = {first: 0.0}
     for index, (estimate, _) in scored.items():
         gain = intervals.bounds(estimate - preferred, units, _LEVEL, len(scored))[0]
+        own, others = scores[index].confirmation, scores[first].confirmation
+        if own and others:
+            gain = min(gain, intervals.bounds(own - others, units, _LEVEL, len(scored))[0])
         margins[index] = gain - scores[index].allowance - _ROUNDING * abs(preferred.value)
     return max(margins, key=lambda index: margins[index])
 
@@ -112,21 +128,26 @@ def _return_deviation(problem: Problem) -> float:
     return float(np.sqrt(np.average((returns - mean) ** 2, weights=episodes.row_weight)))
 
 
-def _sufficient_weights(problem: Problem, settings: Settings) -> list[ImportanceWeights | None]:
-    """Every target's weights if all of them suffice, and otherwise None for every target.
+def _logged_weights(problem: Problem, settings: Settings) -> list[ImportanceWeights | None]:
+    """Each target's. Estimating propensities that were not logged is not worth its time."""
+    logged = problem.episodes.propensity[problem.rows]
+    if not np.isfinite(logged).all() or (logged == 1).all():
+        return [None] * len(problem.targets)
+    propensities = find_propensities(problem, settings)
+    return [importance_weights(problem, each, propensities) for each in problem.targets]
+
+
+def _suffice(
+    weights: list[ImportanceWeights | None], episodes: Episodes, settings: Settings
+) -> bool:
+    """Whether all targets' weights suffice for WDR.
 
     In one-step logs they always do. No product makes them collapse, and an estimator without them
     would be sure of whatever a drifting behavior policy has confounded.
     """
-    logged = problem.episodes.propensity[problem.rows]
-    if np.isfinite(logged).all() and (logged != 1).any():  # estimating them is not worth its time
-        propensities = find_propensities(problem, settings)
-        weights = [importance_weights(problem, each, propensities) for each in problem.targets]
-        is_sequential = (problem.episodes.next_state >= 0).any()
-        least = settings.gate.min_effective_sample_size if is_sequential else 1
-        if all(each and each.effective_sample_size >= least for each in weights):
-            return weights
-    return [None] * len(problem.targets)
+    is_sequential = (episodes.next_state >= 0).any()
+    least = settings.gate.min_effective_sample_size if is_sequential else 1
+    return all(each and each.effective_sample_size >= least for each in weights)
 
 
 def _disagreement(problem: Problem, target: Target) -> float:

@@ -226,6 +226,13 @@ def test_selection_on_expert_logs_does_not_favor_a_policy_that_leaves_them(skill
     assert scores[1].low < scores[0].low - 1
 
 
+def test_a_gain_counts_only_if_the_second_estimate_confirms_it():
+    worse, better = scores_of(MDP, BEHAVIOR, [WORSE, BETTER], 4000)
+    low, high = worse.paired[0], better.paired[0]
+    assert choose([replace(worse, confirmation=low), replace(better, confirmation=high)]) == 1
+    assert choose([replace(worse, confirmation=high), replace(better, confirmation=low)]) == 0
+
+
 def test_selection_keeps_the_first_without_evidence():
     barely = 0.999 * BETTER + 0.001 * np.roll(BEST, 1, axis=0)
     assert choose(scores_of(MDP, BEHAVIOR, [BETTER, BETTER, barely], 100)) == 0
