@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -75,17 +76,23 @@ def write_samples() -> None:
             body = requests["search"] | {"mdp_id": "a", "sequence_number": step}
             decision = http.post("/v1/act", json=body).json()["decision_id"]
             http.post("/v1/feedback", json={"decision_id": decision, "reward": step})
-    # These are not read back, and name the machine that wrote them.
-    for folder in list(Path().rglob("tensorboard")):
-        shutil.rmtree(folder)
-    for file in [*Path().rglob("report.html"), Path("logs.parquet")]:
-        file.unlink()
+    Path("logs.parquet").unlink()
 
 
-if __name__ == "__main__":
+def freeze(write: Callable[[], None]) -> None:
+    """Archive what `write` leaves in an empty working directory, under the name in `sys.argv`."""
     archive = Path(sys.argv[1]).absolute()
     if archive.exists():
         sys.exit(f"{archive} exists, and users may have stored the like. Give a new name.")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_samples()
+        write()
+        # These are not read back, and name the machine that wrote them.
+        for folder in list(Path().rglob("tensorboard")):
+            shutil.rmtree(folder)
+        for file in list(Path().rglob("report.html")):
+            file.unlink()
         shutil.make_archive(str(archive.with_suffix("")), "zip")
+
+
+if __name__ == "__main__":
+    freeze(write_samples)
