@@ -188,7 +188,9 @@ def test_more_logs_narrow_the_intervals_and_they_still_cover(hold_only):
     truth, widths, misses = mdp.value(BETTER, GAMMA), {300: [], 4800: []}, 0
     for episodes, seeds in ((300, 1), (4800, 2)):
         for seed in range(seeds):
-            report = evaluate(logs_for(BETTER, mdp=mdp, episodes=episodes, seed=seed, max_steps=30))
+            logs = logs_for(BETTER, mdp=mdp, episodes=episodes, seed=seed, max_steps=30)
+            report = evaluate(logs, {"gate.min_effective_sample_size": 20})
+            assert report.headline.estimator == "wdr"  # so that the widths are of one estimator
             widths[episodes].append(width(report.lift))
             misses += sum(not e.low <= truth <= e.high for e in report.estimates.values())
             lift = truth - mdp.value(BEHAVIOR, GAMMA)
