@@ -1,6 +1,6 @@
 """What `history.steps` gains on problems with hidden state, by the simulator.
 
-    python -m benchmarks.history [--problems regime fatigue cartpole] [--seeds 5] [--encoder auto]
+    python -m benchmarks.history [--problems regime fatigue segments cartpole] [--seeds 5]
 
 Each run learns from 100,000 uniformly random steps, with default settings but for `history.steps`.
 """
@@ -111,6 +111,41 @@ class Fatigue(gymnasium.Env):
         return blind[:, 0, 0].max(), informed[0]
 
 
+class Segments(gymnasium.Env):
+    """Each hidden segment of customers responds to one of four offers. The features are noise."""
+
+    OFFERS, STEPS = 4, 20
+    RESPONSE = 0.2 + 0.45 * np.eye(OFFERS)
+    observation_space = spaces.Box(-np.inf, np.inf, (12,), np.float64)
+    action_space = spaces.Discrete(OFFERS)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.segment = int(self.np_random.integers(self.OFFERS))
+        return self.observe(), {}
+
+    def observe(self):
+        return self.np_random.normal(size=self.observation_space.shape)
+
+    def step(self, action):
+        reward = float(self.np_random.random() < self.RESPONSE[action, self.segment])
+        return self.observe(), reward, False, False, {}
+
+    @classmethod
+    def references(cls, episodes=200_000):
+        """The returns of any fixed offer, and of the likeliest segment's by the whole episode."""
+        rng, discounts = np.random.default_rng(0), GAMMA ** np.arange(cls.STEPS)
+        segment, belief = rng.integers(cls.OFFERS, size=episodes), np.ones((episodes, cls.OFFERS))
+        filtered = 0.0
+        for discount in discounts:
+            offer = belief.argmax(axis=1)
+            chance = cls.RESPONSE[offer, segment]
+            filtered += discount * chance.mean()
+            responded = rng.random(episodes) < chance
+            belief *= np.where(responded[:, None], cls.RESPONSE[offer], 1 - cls.RESPONSE[offer])
+        return cls.RESPONSE.mean() * discounts.sum(), filtered
+
+
 def cartpole_without_velocities():
     space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
     return gymnasium.wrappers.TransformObservation(CartPoleEnv(), lambda state: state[::2], space)
@@ -118,11 +153,13 @@ def cartpole_without_velocities():
 
 gymnasium.register("Regime-v0", Regime, max_episode_steps=LENGTH)
 gymnasium.register("Fatigue-v0", Fatigue, max_episode_steps=LENGTH)
+gymnasium.register("Segments-v0", Segments, max_episode_steps=Segments.STEPS)
 gymnasium.register("BlindCartPole-v0", cartpole_without_velocities, max_episode_steps=500)
 
 PROBLEMS = {
     "regime": ("Regime-v0", 8, Regime.references),
     "fatigue": ("Fatigue-v0", 8, Fatigue.references),
+    "segments": ("Segments-v0", 8, Segments.references),
     "cartpole": ("BlindCartPole-v0", 4, None),
 }
 """The environment, `history.steps`, and the returns to compare with."""
@@ -135,6 +172,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--encoder", default="auto")
     parser.add_argument("--steps", type=int, help="in place of each problem's history.steps")
+    parser.add_argument("--verbose", action="store_true", help="list each run's checkpoints")
     options = parser.parse_args()
     for name in options.problems:
         env, steps, references = PROBLEMS[name]
@@ -157,14 +195,14 @@ def main():
                 closed = (value - memoryless) / (informed - memoryless)
                 result = f"{value:.2f} closes {closed:.0%} of the gap"
             [chosen] = [each for each in report.training.candidates if each.chosen]
-            result += f", by {chosen.recipe}"
-            headline = report.headline
-            estimate = f"{headline.value:.2f} ({headline.low:.2f} to {headline.high:.2f})"
             print(
-                f"{name}, {steps} steps, seed {seed}: {result}; the report says {report.verdict}, "
-                f"{estimate}; {seconds:.0f} CPU seconds",
+                f"{name}, {steps} steps, seed {seed}: {result}, by {chosen.recipe} after "
+                f"{chosen.step} updates; the report says {report.verdict} and "
+                f"{report.next_step.code}; {seconds:.0f} CPU seconds",
                 flush=True,
             )
+            for each in report.training.candidates if options.verbose else []:
+                print(f"    {each.recipe} after {each.step}: {each.value} on validation")
 
 
 if __name__ == "__main__":

@@ -171,6 +171,8 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         raise InputError("network.noisy explores an environment, so it needs `train --online`.")
     space, tabular = sample.schema.action_space, states_recur(sample)
     algorithm = choose_algorithm(settings, space)
+    history = sample.schema.history
+    is_stacked = history is not None and history.encoder == "stack" and space.finite and not tabular
     recipes = {}
     variants = _variants(settings, sample, algorithm, tabular)
     for variant in variants:
@@ -179,6 +181,9 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         # Beside a specialized learner, Q-learning wins only by a gain that a short run shows too.
         if _is_specialized(variants[0]) and not _is_specialized(variant):
             sized["steps"] = max(2000, sized["steps"] // 4)
+        elif is_stacked and not _is_specialized(variant):  # its many inputs overfit sooner
+            two_epochs = 2 * rows // settings.training.batch_size
+            sized["steps"] = max(2000, sized["steps"] // 4, two_epochs)
         recipe = make_recipe(settings, space, **sized | variant)
         recipes[recipe.name] = recipe
     return list(recipes.values())
@@ -204,8 +209,11 @@ def _variants(
             variants = [{"n_step": 1}, {"n_step": _MULTI_STEP}]
         else:
             variants = [{"n_step": _MULTI_STEP}, {"n_step": 1}]
-        if _suits_factored(settings, sample, sequential):
-            return [factored, *variants]
+        if _allows_factored(settings, sample):
+            if _explores_unevenly(sample, sequential):
+                return [factored, *variants]
+            if sample.schema.history and not tabular:  # it picks the few useful inputs out of many
+                variants.append(factored)
         conservative = variants[0] | {"safeguard": "bcq"}
         is_ranking = sample.schema.action_kind == "parametric" and not (sequential or tabular)
         if is_ranking and not asks_for_dqn(settings):
@@ -220,18 +228,20 @@ def _variants(
     return [conservative, *variants] if narrow else variants
 
 
-def _suits_factored(settings: Settings, sample: Episodes, sequential: bool) -> bool:
-    """Whether the logs record exploration that is scarce or, in one-step logs, uneven."""
+def _allows_factored(settings: Settings, sample: Episodes) -> bool:
+    """Whether the settings leave the learner open, and the logs record some exploration."""
     if asks_for_dqn(settings) or len(sample.schema.actions) > _MAX_FACTORED_ACTIONS:
         return False
-    randomized = sample.propensity < 1
-    if np.isfinite(sample.propensity).mean() < 0.5 or not randomized.any():
-        return False
+    return bool(np.isfinite(sample.propensity).mean() >= 0.5 and (sample.propensity < 1).any())
+
+
+def _explores_unevenly(sample: Episodes, sequential: bool) -> bool:
+    """Whether the exploration is scarce or, in one-step logs, not uniform."""
     if sequential:
         return bool(behavior_policy_is_narrow(sample))
     assert sample.choices is not None
     candidates = np.diff(sample.choices.offsets)[: sample.rows]
-    return not np.allclose((sample.propensity * candidates)[randomized], 1, atol=0.05)
+    return not np.allclose((sample.propensity * candidates)[sample.propensity < 1], 1, atol=0.05)
 
 
 def asks_for_dqn(settings: Settings) -> bool:

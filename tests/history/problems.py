@@ -11,7 +11,12 @@ from reagent_lite.data.dataset import Dataset
 from reagent_lite.normalization import fit_normalization
 from reagent_lite.timeline import open_transitions
 
-QUICK = {"training": {"steps": 300, "candidates": 1, "n_step": 1}, "gamma": 0.5, "cpe.trees": 4}
+QUICK = {
+    # A stated `target` leaves out the factored learner, and suits every kind of action.
+    "training": {"steps": 300, "candidates": 1, "n_step": 1, "target": "max"},
+    "gamma": 0.5,
+    "cpe.trees": 4,
+}
 LENGTH = 6
 
 

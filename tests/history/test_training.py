@@ -14,6 +14,7 @@ from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.layers import RecurrentEncoder
 from reagent_lite.training.offline import train_main_rank
 from reagent_lite.training.planning import plan_offline
+from reagent_lite.training.recipes import offline_recipes
 from reagent_lite.training.run import Run
 from tests.history.problems import LENGTH, QUICK, episodes_of, late_reward_logs
 from tests.timeline.logs import write
@@ -145,6 +146,25 @@ def test_a_run_without_history_is_stored_as_before(data):
     assert plan.format_version == plan.normalization.format_version == 1
     assert '"history"' not in plan.model_dump_json()
     assert "reward" not in plan.normalization.model_dump()
+
+
+def test_the_factored_learner_is_tried_last_on_uniform_logs_with_a_history(tmp_path):
+    data = prepare(rl.collect("CartPole-v1", 1000), tmp_path / "transitions")
+
+    def algorithms(**settings):
+        plan = plan_offline(data, rl.Settings(**settings), ProcessGroup()).plan
+        return [recipe.algorithm for recipe in plan.recipes]
+
+    assert algorithms() == ["dqn", "dqn"]
+    assert algorithms(history={"steps": 2}) == ["dqn", "dqn", "factored"]
+    assert algorithms(history={"steps": 2}, algorithm="dqn") == ["dqn", "dqn"]
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(1000, 2000), (70_000, 2500), (2_560_000, 20_000)])
+def test_a_stack_trains_for_fewer_steps_but_still_sees_all_rows(rows, steps):
+    settings = rl.Settings(algorithm="dqn", history={"steps": 2})
+    sample = episodes_of(rl.collect("CartPole-v1", 200), settings)
+    assert {recipe.steps for recipe in offline_recipes(settings, sample, rows)} == {steps}
 
 
 def test_logs_without_earlier_steps_are_refused():
