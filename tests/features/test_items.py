@@ -112,6 +112,12 @@ def test_a_table_that_does_not_fit_is_refused(items, more, message, tmp_path):
         rl.build_timeline(logs(200), settings=with_table(tmp_path, items) | more)
 
 
+def test_prices_that_are_read_as_categories_get_a_warning(tmp_path):
+    items = ITEMS.assign(size=[f"${number}" for number in range(COUNT)])
+    manifest = rl.build_timeline(logs(20), settings=with_table(tmp_path, items))
+    assert any("'size' has values such as '$" in warning for warning in manifest.warnings)
+
+
 @pytest.mark.slow
 def test_a_bundle_answers_ids_as_it_answers_their_features(run):
     policy, state = rl.Policy(run), {"side": 1}
