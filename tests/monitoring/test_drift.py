@@ -97,4 +97,6 @@ def test_a_rare_category_is_not_counted_as_unseen(trained, tmp_path):
     worker.batch([{"state_features": state} for state in logs.state_features[:800]])
     worker.batch([{"state_features": {"shop": "opened today"}}])
     counts = dict(re.findall(r"lite_(\w+)_categories_total\{.*shop.*\} (\S+)", worker.metrics()))
-    assert float(counts["unseen"]) == 1 and float(counts["rare"]) > 300
+    [shop] = [each for each in rl.Policy(run).manifest.inputs.state_features if each.name == "shop"]
+    rare = sum(state["shop"] not in shop.categories for state in logs.state_features[:800])
+    assert float(counts["unseen"]) == 1 and float(counts["rare"]) == rare > 0

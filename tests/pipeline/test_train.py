@@ -219,7 +219,9 @@ def test_without_an_output_the_same_report_is_returned_and_nothing_is_left_or_pr
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert rl.train_offline(logs, settings=SETTINGS) == rl.read_report(run)
+    report, kept = rl.train_offline(logs, settings=SETTINGS), rl.read_report(run)
+    assert "There is no bundle to serve" in report.next_step.text
+    assert report.model_copy(update={"next_step": kept.next_step}) == kept
     assert not list(tmp_path.glob("*reagent*"))
     assert capfd.readouterr() == ("", "")
     with pytest.raises(rl.InputError, match="resume needs `output`"):

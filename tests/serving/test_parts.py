@@ -120,8 +120,8 @@ def test_a_feature_that_training_saw_no_value_of_may_turn_out_to_be_text(tmp_pat
 
 
 def test_a_newer_log_folder_is_refused(tmp_path):
-    (tmp_path / ".types").write_text('{"format_version": 2, "types": []}')
-    with pytest.raises(InputError, match="format version 2"):
+    (tmp_path / ".types").write_text('{"format_version": 99, "types": []}')
+    with pytest.raises(InputError, match="format version 99"):
         FeatureTypes(tmp_path).admit_model(Schema(state_features=[], action_kind="discrete"))
 
 
