@@ -21,6 +21,9 @@ def lock_file(path: Path, *, wait: bool = False) -> Iterator[bool]:
 
     Yields False where the system has no locks, and so nothing is known of other holders.
     """
+    if sys.platform == "win32":  # no flock, and an open file could not be removed
+        yield False
+        return
     while True:
         # NFS grants an exclusive lock only on a file that is open for writing.
         with path.open("ab") as file:
@@ -67,8 +70,6 @@ def _lock_folder(folder: Path, stack: ExitStack, shared: bool) -> None:
 
 
 def _lock(descriptor: int, path: Path, wait: bool) -> bool:
-    if sys.platform == "win32":
-        return False
     import fcntl
 
     try:

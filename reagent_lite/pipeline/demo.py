@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from reagent_lite.output import PathLike, atomic_file, claim, scratch_folder
 from reagent_lite.pipeline.collect import collect
 from reagent_lite.pipeline.train import DEMO_LOGS, check_output, train_offline
 from reagent_lite.serving.child import running_service
+from reagent_lite.serving.policy import Policy
 
 _ROWS = 100_000
 _REQUEST = {
@@ -61,8 +63,12 @@ def demo(output: PathLike = "runs/demo") -> Report:
     results.print(f"  always sending    true value {notification.fixed_value(1.0):.2f}")
     results.print(f"  best possible     true value {notification.optimum():.2f}")
 
-    with running_service(folder) as url:
-        answer = _post(url, "/v1/act", _REQUEST)
+    if sys.platform == "win32":
+        results.print("\nThe HTTP service does not run on Windows, so this is from `Policy.act`.")
+        answer = Policy(folder).act(_REQUEST["state_features"])
+    else:
+        with running_service(folder) as url:
+            answer = _post(url, "/v1/act", _REQUEST)
     results.print(f"\nPOST /v1/act {json.dumps(_REQUEST)}", soft_wrap=True)
     results.print(json.dumps(answer), soft_wrap=True)
     results.print(

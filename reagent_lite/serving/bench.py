@@ -25,6 +25,7 @@ from reagent_lite.serving.schemas import (
     MAX_BODY_BYTES,
     MAX_CANDIDATES,
 )
+from reagent_lite.serving.service import require_posix
 from reagent_lite.serving.watcher import Watcher
 
 _log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ def bench(
         >>> for measured in rl.bench("runs/first", seconds=1):
         ...     print(measured.name, measured.p99_ms, measured.decisions_per_second)
     """
+    require_posix()
     for name, is_valid, rule in (
         ("seconds", 0 < seconds <= 3600, "above 0 and at most 3600"),
         ("connections", 1 <= connections <= 500, "from 1 to 500"),

@@ -1,6 +1,5 @@
 """What a log folder holds: its kind of action, and the name and the type of each feature."""
 
-import fcntl
 import os
 import re
 from collections import Counter
@@ -163,6 +162,8 @@ class FeatureTypes:
     @contextmanager
     def _updating(self) -> Iterator[_StoredTypes]:
         """The file's content, under a lock that all workers honor. Saved if the block succeeds."""
+        import fcntl  # here, so that `monitor` can import this module on Windows
+
         self._folder.mkdir(parents=True, exist_ok=True)
         file = self._folder / TYPES_FILE
         # NFS grants an exclusive lock only on a file that is open for writing. Unlike with

@@ -28,7 +28,7 @@ from reagent_lite.output import PathLike
 from reagent_lite.serving.app import make_app
 from reagent_lite.serving.metrics import Metrics, new_block
 from reagent_lite.serving.protocol import HttpProtocol
-from reagent_lite.serving.service import TOKEN_VARIABLE, ServeOptions, Service
+from reagent_lite.serving.service import TOKEN_VARIABLE, ServeOptions, Service, require_posix
 from reagent_lite.serving.watcher import is_deployment
 
 _log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ def serve(
         >>> rl.serve("runs/first", log_dir="logs")
         >>> rl.serve("deployment.yaml", log_dir="logs", workers=2)
     """
+    require_posix()
     for name, is_valid, rule in (
         ("port", 0 <= port <= 65535, "from 0 to 65535"),
         ("workers", workers >= 1, "at least 1"),

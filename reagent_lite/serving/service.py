@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from reagent_lite.errors import ModelError
+from reagent_lite.errors import InputError, ModelError
 from reagent_lite.serving.encoding import too_many_features
 from reagent_lite.serving.log import DecisionLog, FeedbackRow
 from reagent_lite.serving.metrics import Metrics
@@ -293,3 +294,12 @@ def _report(level: int, message: str) -> None:
     # Standard error may be on the full disk, or a closed pipe, on which Rich would exit.
     with suppress(OSError, SystemExit):
         _log.log(level, message)
+
+
+def require_posix() -> None:
+    """Its log relies on flock and on appends, and its workers on signals."""
+    if sys.platform == "win32":
+        raise InputError(
+            "The HTTP service does not run on Windows. Run it in WSL or Docker, or decide in your "
+            "own process with reagent_lite.Policy."
+        )

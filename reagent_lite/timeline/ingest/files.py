@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 from typing import IO
 from urllib.parse import unquote
 
@@ -39,14 +39,14 @@ class LogFile:
     @cached_property
     def service(self) -> str | None:
         """For a file that the service wrote, whether it holds "decisions" or "feedback"."""
-        match = _SERVICE_NAME.fullmatch(PurePosixPath(self.path).name)
+        match = _SERVICE_NAME.fullmatch(PurePath(self.path).name)
         return match[1] if match else None
 
     @cached_property
     def partitions(self) -> dict[str, str | None]:
         """The values of the Hive folders, such as ds=2024-01-31, directly above the file."""
         values: dict[str, str | None] = {}
-        for folder in reversed(PurePosixPath(self.path).parts[:-1]):
+        for folder in reversed(PurePath(self.path).parts[:-1]):
             if not (match := re.fullmatch(r"(\w+)=(.*)", folder)):
                 break
             absent = match[2] in ("", "__HIVE_DEFAULT_PARTITION__")

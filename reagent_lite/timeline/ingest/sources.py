@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import PurePath
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -302,7 +302,7 @@ def _without_copies(members: list[Member], settings: Settings, warnings: list[st
     by_stem: dict[object, dict[str, str]] = defaultdict(dict)
     for member in members:
         stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|bz2|zst|zstd))?$", "", member.file.path)
-        by_stem[stem][PurePosixPath(member.file.path).name] = member.file.label
+        by_stem[stem][PurePath(member.file.path).name] = member.file.label
     for twins in (list(labels.values()) for labels in by_stem.values() if len(labels) > 1):
         warnings.append(
             f"These files differ in name only by their format: {_some(twins)}. All are read, so if "
