@@ -25,7 +25,8 @@ import reagent_lite as rl
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.split import split_episodes
 from reagent_lite.timeline import open_transitions
-from reagent_lite.training.distributed import ProcessGroup, pick_device
+from reagent_lite.training.devices import pick_device
+from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.loader import SplitDataset
 from reagent_lite.training.offline import train_main_rank
 from reagent_lite.training.planning import plan_offline

@@ -96,7 +96,7 @@ def check_export(
     for case in cases:
         outputs = policy.output_names, policy.outputs(*case), bundle.outputs(*case)
         for name, expected, actual in zip(*outputs, strict=True):
-            unit = policy.scale.spread if name == "q_values" else 1.0
+            unit = policy.q_value_unit if name == "q_values" else 1.0
             gap = np.abs(expected - actual).max()
             if not gap <= _TOLERANCE * (unit + np.abs(expected).max()):
                 raise ModelError(

@@ -77,8 +77,8 @@ class SquashedNormal:
 
     mean: Floats
     """[states, action features], before squashing."""
-    std: float
-    """0 for a deterministic policy, which has no density."""
+    std: float | Floats
+    """For all action features, or for each. 0 is a deterministic policy, which has no density."""
     low: Floats
     high: Floats
 

@@ -176,7 +176,7 @@ class ModelActor:
         assert isinstance(policy, SquashedNormal)
         actions = policy.sample(self._rng)
         densities = [None] * len(actions)
-        if policy.std:
+        if np.any(policy.std):
             densities = np.exp(policy.log_density(actions)).tolist()
         names = [feature.name for feature in self.inputs.action_features]
         return [

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
 import orjson
 import pyarrow as pa
@@ -11,7 +12,7 @@ from gymnasium.vector.utils import iterate
 
 from reagent_lite.data.history import PastStep
 from reagent_lite.envs.actors import Actor
-from reagent_lite.envs.adapter import Adapter, Observation, make_env
+from reagent_lite.envs.adapter import Adapter, Env, Observation, make_env
 
 Row = dict[str, Any]
 
@@ -28,7 +29,7 @@ class VectorPlayer:
         vector_env = AsyncVectorEnv if asynchronous else SyncVectorEnv
         # Resetting by hand keeps an episode's final observation apart from the next one's first.
         self._envs = vector_env(
-            [partial(make_env, env_id)] * copies, autoreset_mode=AutoresetMode.DISABLED
+            [partial(_make_copy, env_id, adapter)] * copies, autoreset_mode=AutoresetMode.DISABLED
         )
         self._adapter = adapter
         self._observations = self._observe(*self._envs.reset(seed=seed))
@@ -97,15 +98,38 @@ class VectorPlayer:
         ]
 
     def _observe(self, observations: Any, infos: dict[str, Any]) -> list[Observation]:
-        keys = [key for key in ("action_mask", "possible_actions") if key in infos]
-        translated = []
-        for copy, observation in enumerate(iterate(self._envs.observation_space, observations)):
-            # Gymnasium batches `info` by key, and `_key` says which of the copies gave it.
-            info: dict[str, Any] = {key: infos[key][copy] for key in keys if infos[f"_{key}"][copy]}
-            translated.append(self._adapter.observe(observation, info))
-        return translated
+        """After a reset of some copies, the others' possible actions are None."""
+        states = map(
+            self._adapter.state_features, iterate(self._envs.observation_space, observations)
+        )
+        return list(map(Observation, states, infos["possible_actions"]))
+
+
+class _PossibleActionsOnly(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A vector stacks each entry of `info`, which fails for an array whose length changes."""
+
+    def __init__(self, env: Env, adapter: Adapter) -> None:
+        super().__init__(env)
+        self._adapter = adapter
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        return observation, {"possible_actions": self._adapter.possible_actions(info)}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminal, truncated, info = self.env.step(action)
+        info = {"possible_actions": self._adapter.possible_actions(info)}
+        return observation, reward, terminal, truncated, info
+
+
+def _make_copy(env_id: str, adapter: Adapter) -> Env:
+    return _PossibleActionsOnly(make_env(env_id), adapter)
 
 
 def _to_json(history: tuple[PastStep, ...]) -> str:
-    steps = [step._asdict() for step in history]
+    # An environment has no clock, so the steps have no timestamp.
+    steps = [
+        {"state_features": step.state_features, "action": step.action, "reward": step.reward}
+        for step in history
+    ]
     return orjson.dumps(steps, option=orjson.OPT_SERIALIZE_NUMPY).decode()

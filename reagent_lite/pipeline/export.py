@@ -8,7 +8,6 @@ from reagent_lite.exporting import check_against_own_bundle, export_checkpoint
 from reagent_lite.output import PathLike, claim
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.training.encoder import EncoderFactory
-from reagent_lite.training.plan import exploration_of
 from reagent_lite.training.run import Run
 
 _log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def export(
         source = Run(run, encoder)
         if not policy.model_dump(exclude_none=True):
             policy = source.plan.settings.policy
-        exploration = exploration_of(policy, source.plan.normalization.inputs.action_space)
+        exploration = source.plan.exploration_of(policy)
         if source.plan.settings.constraints and exploration != source.plan.exploration:
             _log.warning(
                 "The run's limits were met with its own exploration, and this one may break them. "

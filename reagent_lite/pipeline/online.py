@@ -1,7 +1,10 @@
 """`reagent-lite train --online`: train or fine-tune in a Gymnasium environment."""
 
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+from reagent_lite.bundle.manifest import find_bundle
 from reagent_lite.cpe.deployment_file import Arms
 from reagent_lite.cpe.next_step import live_test_without_baseline
 from reagent_lite.cpe.report import Candidate, Report
@@ -12,10 +15,12 @@ from reagent_lite.pipeline.collect import collect
 from reagent_lite.pipeline.evaluate import check_guardrails, check_segments, evaluate
 from reagent_lite.pipeline.train import check_output, create_run, open_for_training, run_folder
 from reagent_lite.settings import SettingsLike, layered, load_settings
-from reagent_lite.training.distributed import ProcessGroup, pick_device
+from reagent_lite.training.devices import pick_device
+from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.encoder import EncoderFactory
-from reagent_lite.training.online import train_in_environment
-from reagent_lite.training.planning import plan_online
+from reagent_lite.training.online.learner import train_in_environment
+from reagent_lite.training.online.planning import plan_online
+from reagent_lite.training.online.pool import Pool, open_pool, shares
 from reagent_lite.training.run import Run
 
 # Only these apply to the report. The others may describe the user's logs, not the environment's.
@@ -50,7 +55,7 @@ def train_online(
         >>> report.logged.value
     """
     settings = load_settings(settings)
-    with run_folder(output) as folder, scratch_folder() as scratch:
+    with run_folder(output) as folder, scratch_folder() as scratch, ExitStack() as actors:
         check_output(folder, overwrite, "or replace it (--overwrite)")
         earlier = None if init is None else open_for_training(init, encoder)
         if earlier:
@@ -59,21 +64,17 @@ def train_online(
             adapter = Adapter(instance)
         group = ProcessGroup(device=pick_device(settings.training.device))
         options, seed = settings.online, settings.seed
-
-        def warm_up(policy: PathLike) -> Path:
-            file = scratch / ("warm-up-0.parquet" if policy == "random" else "warm-up-1.parquet")
-            collect(env, options.warm_up_steps, file, policy=policy, seed=seed)
-            return file
-
+        pool = actors.enter_context(open_pool(env, options))
+        warm_up = partial(_collect_together, pool, env, scratch, options.warm_up_steps, seed)
         draft = plan_online(adapter, settings, earlier, warm_up)
         check_guardrails(settings, list(draft.sample.metrics))
         check_segments(settings, [each.logged_name for each in draft.sample.schema.state_features])
         run = create_run(folder, draft, encoder)
-        returns = train_in_environment(run, env, adapter, group, draft.sample)
+        returns = train_in_environment(run, env, pool, group, draft.sample)
         bundle = export_chosen(run)
 
-        logs = scratch / "fresh.parquet"
-        collect(env, options.report_steps, logs, policy=folder, seed=seed + 2)
+        logs = _collect_together(pool, env, scratch, options.report_steps, seed + 2, folder)
+        actors.close()
         baseline = _baseline(run, earlier)
         report = evaluate(
             logs,
@@ -90,6 +91,35 @@ def train_online(
             for checkpoint, value in returns.items()
         ]
         return save_report(run, report, candidates)
+
+
+def _collect_together(
+    pool: Pool, env: str, folder: Path, steps: int, seed: int, policy: PathLike
+) -> list[Path]:
+    """`collect`, with the steps shared among the pool's processes. Returns each one's file."""
+    bundle = None
+    if policy != "random":  # the machines of a cluster need not share any folder
+        files = filter(Path.is_file, find_bundle(policy).iterdir())
+        bundle = {file.name: file.read_bytes() for file in files}
+    # A run's warm-up, tests and report have three seeds in a row.
+    parts = [
+        partial(_collect_part, env, share, seed + 3 * index, bundle)
+        for index, share in enumerate(shares(steps, pool.size))
+    ]
+    logs, first = [], len(list(folder.iterdir()))
+    for number, content in enumerate(pool.run(parts), first):
+        logs.append(folder / f"steps-{number}.parquet")
+        logs[-1].write_bytes(content)
+    return logs
+
+
+def _collect_part(env: str, steps: int, seed: int, bundle: dict[str, bytes] | None) -> bytes:
+    with scratch_folder() as scratch:
+        for name, content in (bundle or {}).items():
+            (scratch / name).write_bytes(content)
+        file = scratch / "steps.parquet"
+        collect(env, steps, file, policy=scratch if bundle else "random", seed=seed)
+        return file.read_bytes()
 
 
 def _baseline(run: Run, earlier: Run | None) -> Path | None:

@@ -17,12 +17,8 @@ from reagent_lite.pipeline.choosing import choose_checkpoint, export_and_evaluat
 from reagent_lite.pipeline.evaluate import check_guardrails, check_segments
 from reagent_lite.settings import SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
-from reagent_lite.training.distributed import (
-    ProcessGroup,
-    launched_by_torchrun,
-    pick_device,
-    torchrun_group,
-)
+from reagent_lite.training.devices import pick_device
+from reagent_lite.training.distributed import ProcessGroup, launched_by_torchrun, torchrun_group
 from reagent_lite.training.encoder import EncoderFactory, import_path
 from reagent_lite.training.launcher import local_group
 from reagent_lite.training.loader import SplitDataset
@@ -77,7 +73,7 @@ def train_offline(
     with ExitStack() as stack, ExitStack() as ranks:
         group = None
         if launched_by_torchrun():
-            group = ranks.enter_context(torchrun_group(settings.training.device))
+            group = stack.enter_context(torchrun_group(settings.training.device))
             if not group.is_main:
                 train_worker_rank(data, group, encoder)
                 return None
@@ -95,18 +91,18 @@ def train_offline(
         check_guardrails(settings, dataset.manifest.table.metrics)
         check_segments(settings, dataset.manifest.table.state_features)
         split = SplitDataset(dataset, split_episodes(dataset, settings.split))
-        device = settings.training.device
-        planned_group = group or ProcessGroup(0, devices, pick_device(device, 0, devices))
+        choice = settings.training.device
+        planned_group = group or ProcessGroup(0, devices, pick_device(choice, 0, devices))
         if run:
             check_resumable(run, dataset, planned_group.size)
         else:
             with stage("Normalization"):
-                draft = plan_offline(split, settings, planned_group, earlier)
+                draft = plan_offline(split, settings, planned_group, earlier, encoder)
                 run = create_run(folder, draft, encoder)
             del draft  # its sample of the episodes would stay in memory for the whole run
 
         group = group or ranks.enter_context(
-            local_group(devices, device, transitions.path, encoder)
+            local_group(devices, planned_group.device.type, transitions.path, encoder)
         )
         counts = ", ".join(f"{count:,} {part}" for part, count in split.parts.counts().items())
         _log.info("Training on %d x %s. Episodes: %s.", group.size, group.device.type, counts)
@@ -149,7 +145,7 @@ def open_for_training(folder: PathLike, encoder: EncoderFactory | None) -> Run:
 
 def create_run(folder: Path, draft: Draft, encoder: EncoderFactory | None) -> Run:
     if encoder is not None:
-        smallest_batch = draft.plan.recipes[0].batch_size // draft.plan.ranks
+        smallest_batch = draft.plan.recipes[0].batch_size // draft.plan.ranks_per_batch
         check_encoder(encoder, draft.plan.normalization, draft.sample, smallest_batch)
     return Run.create(folder, draft, encoder)
 

@@ -18,7 +18,8 @@ from reagent_lite.pipeline.evaluate import check_guardrails, check_segments
 from reagent_lite.pipeline.train import open_for_training, run_folder
 from reagent_lite.settings import Settings, SettingsLike, load_settings
 from reagent_lite.timeline import LogSource, open_transitions
-from reagent_lite.training.distributed import ProcessGroup, pick_device
+from reagent_lite.training.devices import pick_device
+from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.loader import SplitDataset
 from reagent_lite.training.offline import train_main_rank

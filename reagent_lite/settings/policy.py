@@ -13,7 +13,7 @@ class PolicySettings(Section):
     epsilon: float | None = Field(None, ge=0, le=1)
     """The chance of a uniform choice among the possible actions; 0.02 unless softmax is chosen."""
     temperature: float | None = Field(None, gt=0)
-    """Softmax over the Q-values, at this temperature in units of reward."""
+    """Softmax over the Q-values, in units of reward; or over PPO's logits, where 1 is default."""
     noise: float | None = Field(None, ge=0)
     """Continuous actions: the spread before squashing into the range, 0.1 by default; 0 is none."""
 

@@ -45,7 +45,7 @@ class Training(Section):
     steps: PositiveInt | None = None
     """Gradient updates, for each recipe that is tried."""
     batch_size: PositiveInt = 256
-    """Rows per update, over all devices."""
+    """Rows per update, over all devices. Unless it is set, it grows with the logs and devices."""
     learning_rate: PositiveFloat | None = None
     """Adam's rate at the start. It falls to zero along a cosine."""
     weight_decay: NonNegativeFloat | None = None
@@ -83,9 +83,11 @@ class Training(Section):
     checkpoint_every: PositiveInt = 1000
     """Updates between the saved states that `--resume` can continue from."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes GPUs when there is one for each process."""
+    """`auto` takes GPUs when there is a supported one for each process, and else says why not."""
+    parallel: Literal["auto", "data", "recipes"] = "auto"
+    """Several devices share each batch, or each trains a recipe or ensemble member of its own."""
     cuda_graphs: bool = True
-    """On one GPU, replay each block of updates as a CUDA graph."""
+    """Replay each block of updates as a CUDA graph, on a GPU that shares no batch."""
 
     @model_validator(mode="after")
     def _ranges_are_ordered(self) -> Self:
@@ -98,8 +100,12 @@ class Training(Section):
 class Online(Section):
     """Learning against an environment. It takes `training.steps / replay_ratio` steps there."""
 
+    actors: int = Field(0, ge=0, le=1024)
+    """Actor processes on Ray, for a slow simulator. With 0 the learner's own process acts."""
+    ray_address: str | None = None
+    """A Ray cluster to join. By default that of `RAY_ADDRESS`, or else Ray is started locally."""
     envs: PositiveInt = 8
-    """Copies of the environment, stepped as one vector."""
+    """Copies of the environment in each actor, stepped as one vector."""
     asynchronous: bool = False
     """Step each copy in a process of its own, which pays for a slow simulator."""
     replay_ratio: PositiveFloat = 0.25
@@ -109,17 +115,36 @@ class Online(Section):
     warm_up_steps: int = Field(5000, ge=100)
     """Steps logged before the first update: at random, and as many by the `--init` policy."""
     epsilon_start: float | None = Field(None, ge=0, le=1)
-    """1 from scratch, 0.1 with `--init`. For continuous actions, the noise before squashing."""
+    """1; 0.4 with several actors; 0.1 with `--init`. If continuous, the noise before squashing."""
     epsilon_end: float = Field(0.05, ge=0, le=1)
-    """Where the exploration settles."""
+    """Where the exploration settles. Several actors each keep one value, from start to end."""
     epsilon_share: float = Field(0.3, gt=0, le=1)
     """The share of the run over which it falls, linearly."""
     tests: PositiveInt = 10
-    """How often the greedy policy is tested. The checkpoint that tests best is exported."""
+    """How often the policy is tested. The checkpoint that tests best is exported."""
     test_episodes: PositiveInt = 20
     """Episodes per test."""
     report_steps: int = Field(10_000, ge=100)
     """Fresh steps of the exported policy, on which the report is made."""
+
+
+class Ppo(Section):
+    """`algorithm=ppo`. It takes `training.steps * training.batch_size / epochs` steps."""
+
+    rollout_steps: PositiveInt = 128
+    """Steps of each copy of the environment between updates."""
+    epochs: PositiveInt = 10
+    """Passes over each rollout."""
+    clip_range: PositiveFloat = 0.2
+    """How far from 1 the ratio of an action's new probability to its old one may usefully move."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's lambda: 0 is the TD error, and 1 the whole return less the value."""
+    entropy_weight: NonNegativeFloat = 0.0
+    """The bonus for the policy's entropy, against advantages with a deviation of 1."""
+    value_weight: PositiveFloat = 0.5
+    """The weight of the value's squared error."""
+    max_gradient_norm: PositiveFloat | None = 0.5
+    """A longer gradient is scaled down to this."""
 
 
 class Range(Section):

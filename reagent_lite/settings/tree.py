@@ -11,7 +11,7 @@ from reagent_lite.settings.items import Items
 from reagent_lite.settings.logs import Columns, EpisodeRules, Feedback, Logs, Reward
 from reagent_lite.settings.normalization import NormalizationSettings
 from reagent_lite.settings.policy import PolicySettings
-from reagent_lite.settings.training import Network, Online, Split, Training, Tune
+from reagent_lite.settings.training import Network, Online, Ppo, Split, Training, Tune
 
 
 class Settings(Section):
@@ -35,7 +35,7 @@ class Settings(Section):
     one_step: bool = False
     """Each row is an episode of its own: a contextual bandit."""
     algorithm: Literal[
-        "auto", "dqn", "rainbow", "parametric_dqn", "factored", "iql", "sac", "td3", "ddpg"
+        "auto", "dqn", "rainbow", "parametric_dqn", "factored", "iql", "sac", "td3", "ddpg", "ppo"
     ] = "auto"
     """The learner; `auto` goes by the kind of action, and by how the behavior policy explored."""
     constraints: dict[str, float] = Field(default_factory=dict)
@@ -55,6 +55,7 @@ class Settings(Section):
     training: Training = Training()
     history: HistorySettings = HistorySettings()
     online: Online = Online()
+    ppo: Ppo = Ppo()
     tune: Tune = Tune()
     policy: PolicySettings = PolicySettings()
     cpe: Cpe = Cpe()

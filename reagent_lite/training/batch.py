@@ -17,7 +17,8 @@ class Candidates(NamedTuple):
     action_mask: Tensor | None
     """[B, K]; None if every action is possible."""
     features: Tensor | None = None
-    """Parametric: [C, width], one row for each true cell of the mask, in row order."""
+    """Parametric: [C, width], one row for each true cell of the mask, in row order. If they
+    are padded: [B, K, width], with no `owner`."""
     owner: Tensor | None = None
     """Parametric: [C], the state that each candidate belongs to."""
 
@@ -31,6 +32,18 @@ class Observations:
         """[B, width]"""
 
     def candidates(self) -> Candidates:
+        """For a scorer's `masked`. They are padded if the table says so."""
+        table = self._table.candidates
+        if table is None or table.padded_count is None:
+            return self.ragged_candidates()
+        counts = table.counts[self._indices, None]
+        action = torch.arange(table.padded_count, device=counts.device)
+        mask = action < counts
+        positions = table.starts[self._indices, None] + action * mask  # the first fills the rest
+        return Candidates(mask, table.features[positions])
+
+    def ragged_candidates(self) -> Candidates:
+        """With parametric actions on a GPU, this waits for the GPU to count them."""
         table = self._table
         if table.candidates is None:
             if table.action_mask is None:

@@ -19,7 +19,7 @@ import torch
 from reagent_lite.console import is_shown, messages, show_progress
 from reagent_lite.errors import InputError, ModelError
 from reagent_lite.output import scratch_folder
-from reagent_lite.training.distributed import ProcessGroup, pick_device, process_group
+from reagent_lite.training.distributed import ProcessGroup, process_group
 from reagent_lite.training.encoder import EncoderFactory, import_path
 from reagent_lite.training.offline import train_worker_rank
 
@@ -28,10 +28,10 @@ _GRACE_SECONDS = 20
 
 @contextmanager
 def local_group(
-    size: int, device_choice: str, transitions: Path, encoder: EncoderFactory | None = None
+    size: int, device_type: str, transitions: Path, encoder: EncoderFactory | None = None
 ) -> Iterator[ProcessGroup]:
     """Be rank 0 of `size`. The children end with this process, however it ends."""
-    device = pick_device(device_choice, 0, size)
+    device = _device(device_type, 0)
     if size == 1:
         yield ProcessGroup(device=device)
         return
@@ -44,7 +44,7 @@ def local_group(
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # one machine: listen on loopback only
             stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
         address = (stack.enter_context(scratch_folder()) / "store").as_uri()
-        shared = [str(size), device_choice, address, str(transitions), str(is_shown())]
+        shared = [str(size), device_type, address, str(transitions), str(is_shown())]
         if encoder is not None:
             shared.append(import_path(encoder))
         children = []
@@ -59,6 +59,11 @@ def local_group(
             threading.Thread(target=_watch, args=(child, rank, finished), daemon=True).start()
         with process_group(0, size, device, address) as group:
             yield group
+            group.barrier()  # every rank has trained, so none is killed inside a collective
+
+
+def _device(device_type: str, rank: int) -> torch.device:
+    return torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
 
 
 def _start(arguments: list[str], threads: int) -> "subprocess.Popen[bytes]":
@@ -89,7 +94,7 @@ def _exit_with_parent() -> None:
 def _main(
     rank: str,
     size: str,
-    device_choice: str,
+    device_type: str,
     address: str,
     transitions: str,
     shown: str,
@@ -101,11 +106,12 @@ def _main(
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_parent:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         encoder = pkgutil.resolve_name(encoder_path) if encoder_path else None
-        device = pick_device(device_choice, int(rank), int(size))
         print("ready", file=to_parent)
+    device = _device(device_type, int(rank))
     try:
         with process_group(int(rank), int(size), device, address) as group:
             train_worker_rank(transitions, group, encoder)
+            group.barrier()
     except (InputError, ModelError):
         sys.exit(1)  # rank 0 meets the same error, and explains it
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from reagent_lite.arrays import Bools, Ints
 from reagent_lite.data.convert import to_episodes
@@ -64,15 +63,15 @@ def buffer_rows(
     inputs: Inputs,
     rows: int,
     memory_gb: float,
-    device: torch.device,
+    free_gpu_bytes: int | None,
 ) -> int | None:
     """How many of its `rows` a rank holds at a time; None if all of them fit."""
     row_bytes = state_bytes(inputs) + 40 + 4 * inputs.action_width
     if inputs.candidate is not None and sample.choices is not None:
         row_bytes += 4 * inputs.action_width * len(sample.choices.candidates) // sample.rows
     available = dataset.spare_bytes(memory_gb)
-    if device.type == "cuda":
-        available = 0.8 * torch.cuda.get_device_properties(device).total_memory
+    if free_gpu_bytes is not None:
+        available = 0.8 * free_gpu_bytes
     # Concatenating the blocks copies them, and reading the next one needs memory too.
     fitting = max(1, int(available / (3 * row_bytes)))
     return None if rows <= fitting else min(fitting, _MAX_BUFFER_ROWS)

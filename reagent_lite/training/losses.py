@@ -193,3 +193,39 @@ def temperature_loss(log_temperature: Tensor, log_density: Tensor, target_entrop
         [B]
     """
     return -log_temperature * (log_density.detach() + target_entropy)
+
+
+def generalized_advantage(td_errors: Tensor, decay: Tensor) -> Tensor:
+    """GAE (Schulman et al. 2016): `advantage[t] = td_errors[t] + decay[t] * advantage[t + 1]`.
+
+    Each pass doubles the number of steps that are summed, so long rollouts need few passes.
+
+    Args:
+        td_errors: [T], in the order of time.
+        decay: [T], the discount times lambda; 0 where the next row does not continue the episode.
+
+    Returns:
+        [T]
+    """
+    advantage, reach = td_errors, 1
+    while reach < len(advantage):
+        advantage = advantage + decay * functional.pad(advantage[reach:], (0, reach))
+        decay = decay * functional.pad(decay[reach:], (0, reach))
+        reach *= 2
+    return advantage
+
+
+def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+    """PPO's objective, negated (Schulman et al. 2017, equation 7).
+
+    Args:
+        log_ratio: [B], of the action's probability now to that under the policy that took it.
+        advantage: [B]
+        clip_range: How far from 1 the ratio may move before moving it further gains nothing.
+
+    Returns:
+        [B]
+    """
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
+    return -torch.minimum(ratio * advantage, clipped * advantage)

@@ -129,7 +129,12 @@ class ParametricScorer(nn.Module):
 
     def masked(self, features: Tensor, candidates: Candidates) -> Tensor:
         """[B, K]: the mean for each candidate, padded with -inf."""
-        assert candidates.action_mask is not None
+        assert candidates.action_mask is not None and candidates.features is not None
+        if candidates.owner is None:  # they are padded already
+            mask = candidates.action_mask
+            context = self.from_state(features)[:, None].expand(-1, mask.shape[1], -1)
+            outputs = self._outputs(context.flatten(0, 1), candidates.features.flatten(0, 1))
+            return self.head.mean(outputs).view(mask.shape).where(mask, -math.inf)
         padded = features.new_full(candidates.action_mask.shape, -math.inf)
         return padded.masked_scatter(candidates.action_mask, self.forward(features, candidates))
 

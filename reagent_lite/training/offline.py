@@ -1,14 +1,15 @@
 """The offline training loop, as every rank runs it.
 
 Training proceeds in segments. Each is seeded by its position in the run and ends in a saved state,
-so a resumed run repeats exactly what an uninterrupted one does.
+so a resumed run repeats exactly what an uninterrupted one does. The ranks either share each
+batch of one recipe after another, or take the recipes in rounds, each with networks of its own.
 """
 
-import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,18 +20,18 @@ from reagent_lite.data.split import split_episodes
 from reagent_lite.errors import InputError
 from reagent_lite.timeline import LogSource, open_transitions
 from reagent_lite.training.algorithms import make_algorithm
+from reagent_lite.training.cuda_graphs import CapturedBlock, can_capture
 from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.encoder import EncoderFactory
-from reagent_lite.training.layers import Inputs, RecurrentEncoder
+from reagent_lite.training.layers import Inputs
 from reagent_lite.training.loader import Loader, SplitDataset
 from reagent_lite.training.plan import Checkpoint, Plan
+from reagent_lite.training.policy import ensemble_weights
 from reagent_lite.training.recipes import Recipe
 from reagent_lite.training.recorder import Recorder
 from reagent_lite.training.replay import ReplayBuffer
-from reagent_lite.training.run import Run, Tensors
-from reagent_lite.training.trainer import Trainer, check_divergence
-
-_log = logging.getLogger(__name__)
+from reagent_lite.training.run import Run, Tensors, copy_to_cpu
+from reagent_lite.training.trainer import Status, Trainer, check_divergence
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,20 @@ class _Job:
     recipe_index: int
     step: int
     resume_state: Tensors
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """What some updates of one network leave for rank 0 to record."""
+
+    recipe: str
+    step: int
+    status: Status
+    updates_per_second: float
+    state: Tensors
+    """To resume from. It is empty after a divergence."""
+    weights: Tensors | None = None
+    """The target network's, if this step is a checkpoint."""
 
 
 def train_main_rank(
@@ -90,38 +105,117 @@ class _Loop:
     ) -> None:
         self._plan, self._settings = plan, plan.settings
         self._group, self._encoder, self._recorder = group, encoder, recorder
-        self._loader = Loader(data, plan, group)
+        self._sharing = group if plan.parallel == "data" else ProcessGroup(device=group.device)
+        """The ranks that share each of this one's batches."""
+        self._loader = Loader(data, plan, self._sharing)
 
     def train(self, job: _Job) -> None:
-        for index in range(job.recipe_index, len(self._plan.recipes)):
-            recipe = self._plan.recipes[index]
-            with isolated_torch_state(recipe, self._group, self._encoder):
-                trainer = make_trainer(
-                    self._plan,
-                    recipe,
-                    self._group,
-                    encoder=self._encoder,
-                    initial_weights=job.initial_weights,
-                    data_share=self._loader.data_share,
-                )
-                priorities = None
-                if index == job.recipe_index and job.resume_state:
-                    trainer.step = job.step
-                    trainer.load_state_dict(job.resume_state)
-                    priorities = job.resume_state.get(f"priorities.{self._group.rank}")
-                self._train_recipe(index, trainer, priorities)
+        recipes = len(self._plan.recipes)
+        at_once = 1 if self._plan.parallel == "data" else self._group.size
+        for first in range(job.recipe_index, recipes, at_once):
+            indices = range(first, min(first + at_once, recipes))
+            if self._plan.parallel == "data":
+                self._train_together(first, job)
+            else:
+                self._train_apart(indices, job)
             if self._recorder:
-                self._recorder.save_progress(index + 1, 0)
+                self._recorder.save_progress(indices.stop, 0)
+            job = replace(job, step=0, resume_state={})
 
-    def _train_recipe(self, index: int, trainer: Trainer, priorities: torch.Tensor | None) -> None:
-        recipe, options = trainer.recipe, self._settings.training
+    def _train_together(self, index: int, job: _Job) -> None:
+        with closing(self._segments(index, 0, job)) as segments:
+            for segment in segments:
+                if self._recorder:
+                    self._record([segment])
+                    if segment.state:
+                        self._recorder.save_progress(index, segment.step, segment.state)
+
+    def _train_apart(self, indices: range, job: _Job) -> None:
+        """One round. The ranks meet only to save their states, as one, where a run can resume."""
+        recipes, rank = self._plan.recipes, self._group.rank
+        networks = [
+            (index, member) for index in indices for member in range(recipes[index].members)
+        ]
+        prefix, every = f"{rank}/", self._settings.training.checkpoint_every
+        own_state = {
+            name.removeprefix(prefix): tensor
+            for name, tensor in job.resume_state.items()
+            if name.startswith(prefix)
+        }
+        last_step = max(recipes[index].steps for index in indices)
+        with ExitStack() as stack:
+            segments: Iterator[_Segment] = iter(())
+            # In a resumed round, a network with no state has finished or diverged.
+            if rank < len(networks) and (own_state or job.step == 0):
+                own = self._segments(*networks[rank], replace(job, resume_state=own_state))
+                segments = stack.enter_context(closing(own))
+            for meeting in range(job.step + every, last_step + every, every):
+                done = []
+                for segment in segments:
+                    done.append(segment)
+                    if segment.step == meeting:
+                        break
+                self._record_round(indices.start, meeting, self._group.gather(done))
+
+    def _record_round(self, first: int, step: int, by_rank: list[list[_Segment]]) -> None:
+        if self._recorder is None:
+            return
+        by_recipe_and_step = defaultdict(list)
+        state: Tensors = {}
+        for rank, segments in enumerate(by_rank):
+            for segment in segments:
+                by_recipe_and_step[segment.recipe, segment.step].append(segment)
+            if segments and segments[-1].step == step:
+                state |= {f"{rank}/{name}": each for name, each in segments[-1].state.items()}
+        for (recipe, _), members in by_recipe_and_step.items():
+            if recipe not in self._recorder.progress.stopped:
+                self._record(members)
+        self._recorder.save_progress(first, step, state)
+
+    def _record(self, members: list[_Segment]) -> None:
+        """The same segment of each member of a recipe. If one has diverged, the recipe stops."""
+        recorder, name, step = self._recorder, members[0].recipe, members[0].step
+        assert recorder is not None
+        status = Status.of_all([member.status for member in members])
+        if status.divergence:
+            recorder.record_divergence(name, step, status.divergence)
+            return
+        recorder.add_to_curves(name, step, {"loss": status.loss, "mean_q": status.mean_q})
+        # The speed stays out of the report, so that equal runs have equal reports.
+        speed = members[0].updates_per_second
+        recorder.add_to_tensorboard(name, step, {"updates_per_second": speed})
+        if weights := [member.weights for member in members if member.weights is not None]:
+            recorder.save_checkpoint(Checkpoint(recipe=name, step=step), ensemble_weights(weights))
+
+    def _segments(self, index: int, member: int, job: _Job) -> Generator[_Segment, None, None]:
+        """Train one network of a recipe, from the job's state if it has one."""
+        recipe, group = self._plan.recipes[index], self._sharing
+        with isolated_torch_state(recipe, group, self._encoder):
+            trainer = make_trainer(
+                self._plan,
+                recipe,
+                group,
+                encoder=self._encoder,
+                initial_weights=job.initial_weights,
+                data_share=self._loader.data_share,
+                member=member,
+            )
+            if job.resume_state:
+                trainer.step = job.step
+                trainer.load_state_dict(job.resume_state)
+            priorities = job.resume_state.get(f"priorities.{group.rank}")
+            yield from self._train_recipe(trainer, (index, group.rank + member), priorities)
+
+    def _train_recipe(
+        self, trainer: Trainer, entropy: tuple[int, int], priorities: torch.Tensor | None
+    ) -> Iterator[_Segment]:
+        recipe, options, group = trainer.recipe, self._settings.training, self._sharing
         steps_per_buffer = self._loader.steps_per_buffer(recipe)
         segment_ends = {
             *self._checkpoint_steps(trainer),
             *range(0, recipe.steps, options.checkpoint_every),
             *range(0, recipe.steps, steps_per_buffer),
         }
-        use_graphs = options.cuda_graphs and _can_capture(trainer, self._loader.inputs)
         replay = captured = None
         with progress_bar(visible=self._group.is_main) as bar:
             task = bar.add_task(recipe.name, total=recipe.steps, completed=trainer.step)
@@ -133,12 +227,12 @@ class _Loop:
                         prioritized=recipe.prioritized,
                     )
                     if trainer.step == 0:
-                        trainer.algorithm.start(replay.table, self._group)
+                        trainer.algorithm.start(replay.table, group)
                     if priorities is not None:
-                        replay.priorities = priorities.to(self._group.device)
-                    if use_graphs:
-                        captured = _CapturedBlock(trainer, replay)
-                seed_torch(self._settings.seed, index, self._group.rank, end)
+                        replay.priorities = priorities.to(group.device)
+                    if options.cuda_graphs and can_capture(trainer, replay.table):
+                        captured = CapturedBlock(trainer, replay)
+                seed_torch(self._settings.seed, *entropy, end)
                 began, updates = time.perf_counter(), end - trainer.step
                 while (remaining := end - trainer.step) > 0:
                     if captured and remaining >= recipe.block:
@@ -146,36 +240,30 @@ class _Loop:
                     else:
                         trainer.train(replay, min(remaining, recipe.block))
                     bar.update(task, completed=trainer.step)
-                if not self._end_segment(index, trainer, replay, updates, began):
+                segment = self._end_segment(trainer, replay, updates, began)
+                yield segment
+                if segment.status.divergence:
                     return
 
     def _end_segment(
-        self, index: int, trainer: Trainer, replay: ReplayBuffer, updates: int, began: float
-    ) -> bool:
-        """Check the model and save the state. Returns False if the recipe has diverged."""
-        recorder, name, step = self._recorder, trainer.recipe.name, trainer.step
-        speed = updates / (time.perf_counter() - began)
+        self, trainer: Trainer, replay: ReplayBuffer, updates: int, began: float
+    ) -> _Segment:
+        """Check the model, and copy what is to be saved."""
+        name, step, group = trainer.recipe.name, trainer.step, self._sharing
         status = check_divergence(trainer, replay.table, self._plan.scale)
+        speed = updates / (time.perf_counter() - began)  # only now has a GPU caught up
         if status.divergence:
-            if recorder:
-                recorder.record_divergence(name, step, status.divergence)
-            return False
+            return _Segment(name, step, status, speed, state={})
         if step == trainer.recipe.steps:
             tables = self._loader.epoch(trainer.recipe, replay.table)
-            trainer.algorithm.finish(replay.table, tables, self._group)
-        state = trainer.state_dict()
+            trainer.algorithm.finish(replay.table, tables, group)
+        state, weights = trainer.state_dict(), None
         if replay.priorities is not None:
-            for rank, priorities in enumerate(self._group.all_gather(replay.priorities.cpu())):
+            for rank, priorities in enumerate(group.gather(replay.priorities.cpu())):
                 state[f"priorities.{rank}"] = priorities
-        if recorder:
-            recorder.add_to_curves(name, step, {"loss": status.loss, "mean_q": status.mean_q})
-            # The speed stays out of the report, so that equal runs have equal reports.
-            recorder.add_to_tensorboard(name, step, {"updates_per_second": speed})
-            if step in self._checkpoint_steps(trainer):
-                weights = trainer.algorithm.target.state_dict()
-                recorder.save_checkpoint(Checkpoint(recipe=name, step=step), weights)
-            recorder.save_progress(index, step, state)
-        return True
+        if step in self._checkpoint_steps(trainer):
+            weights = copy_to_cpu(trainer.algorithm.target.state_dict())
+        return _Segment(name, step, status, speed, copy_to_cpu(state), weights)
 
     def _checkpoint_steps(self, trainer: Trainer) -> set[int]:
         """After all the updates, after half of them, after a quarter, and so on."""
@@ -191,9 +279,10 @@ def make_trainer(
     encoder: EncoderFactory | None = None,
     initial_weights: Tensors | None = None,
     data_share: float = 1.0,
+    member: int = 0,
 ) -> Trainer:
     """A trainer with seeded weights, or with those of an earlier run."""
-    seed_torch(plan.settings.seed)
+    seed_torch(plan.settings.seed + member * 2**32)  # no other run has that seed
     algorithm = make_algorithm(Inputs(plan.normalization), recipe, plan.scale, encoder)
     if initial_weights is not None:
         # Not strict: noisy layers and BCQ's imitation model may exist in only one of the runs.
@@ -227,59 +316,3 @@ def isolated_torch_state(
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
-
-
-def _can_capture(trainer: Trainer, inputs: Inputs) -> bool:
-    group, recipe = trainer.group, trainer.recipe
-    if group.device.type != "cuda":
-        return False
-    if group.size > 1:
-        obstacle = "several GPUs"
-    elif inputs.candidate is not None:
-        obstacle = "parametric actions, whose batches differ in shape"
-    elif trainer.algorithm.online.encoder is not None:
-        obstacle = "a custom encoder, whose Python code a graph would skip"
-    elif isinstance(trainer.algorithm.online.history, RecurrentEncoder):
-        obstacle = "history.encoder=gru"
-    elif recipe.algorithm == "td3" and recipe.block % 2 == 1:
-        obstacle = "TD3 and an odd training.block"
-    else:
-        return True
-    if group.is_main:
-        _log.info("CUDA graphs are not used with %s.", obstacle)
-    return False
-
-
-class _CapturedBlock:
-    """A block of updates as one CUDA graph, since kernel launches dominate small networks.
-
-    It is valid for as long as the trainer and the replay buffer keep their tensors.
-    """
-
-    def __init__(self, trainer: Trainer, replay: ReplayBuffer) -> None:
-        self._trainer = trainer
-        self._updates = trainer.recipe.block
-        changed = [*trainer.state_dict().values(), trainer.loss_totals]
-        if replay.priorities is not None:
-            changed.append(replay.priorities)
-        before = [tensor.clone() for tensor in changed]
-        step, trainer.step = trainer.step, 0  # the same graph, wherever a run is resumed
-        # Libraries allocate their workspaces on first use, which cannot happen during a capture.
-        warm_up = torch.cuda.Stream()
-        warm_up.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(warm_up):
-            for _ in range(3):
-                trainer.run_block(replay, self._updates)
-        torch.cuda.current_stream().wait_stream(warm_up)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            trainer.run_block(replay, self._updates)
-        trainer.step = step
-        for tensor, saved in zip(changed, before, strict=True):
-            tensor.copy_(saved)
-
-    def train(self) -> None:
-        """The same as `Trainer.train`, for a whole block."""
-        self._trainer.apply_schedule()
-        self._graph.replay()
-        self._trainer.step += self._updates

@@ -113,9 +113,13 @@ def _fit_step_scale(episodes: Episodes, discount: Floats, spread: float) -> Step
     )
 
 
-def exploration_of(policy: PolicySettings, space: ActionSpace) -> Exploration:
+def exploration_of(
+    policy: PolicySettings, space: ActionSpace, algorithm: str = "auto"
+) -> Exploration:
     """The exploration that the settings ask for, or else the default for this action space."""
-    if space.finite:
+    if space.finite and algorithm == "ppo":  # the stochastic policy that it optimized
+        allowed, default = ["epsilon", "temperature"], Exploration(temperature=1)
+    elif space.finite:
         allowed, default = ["epsilon", "temperature"], Exploration(epsilon=0.02)
     else:
         allowed, default = ["noise"], Exploration(noise=0.1)
@@ -148,6 +152,8 @@ class Plan(BaseModel, frozen=True):
     recipes: list[Recipe]
     trained_on: TrainedOn | None = None
     ranks: int = 1
+    parallel: Literal["data", "recipes"] = "data"
+    """Whether the ranks share each batch, or each trains networks of its own on all the rows."""
     buffer_rows: int | None = None
     """The rows that a rank holds at a time when it streams; None when it holds all of its own."""
 
@@ -156,8 +162,16 @@ class Plan(BaseModel, frozen=True):
         return load_settings(self.stated)
 
     @property
+    def ranks_per_batch(self) -> int:
+        return self.ranks if self.parallel == "data" else 1
+
+    @property
     def exploration(self) -> Exploration:
-        return exploration_of(self.settings.policy, self.normalization.inputs.action_space)
+        return self.exploration_of(self.settings.policy)
+
+    def exploration_of(self, policy: PolicySettings) -> Exploration:
+        space = self.normalization.inputs.action_space
+        return exploration_of(policy, space, self.recipes[0].algorithm)
 
     def recipe(self, name: str) -> Recipe:
         return next(recipe for recipe in self.recipes if recipe.name == name)
@@ -167,7 +181,7 @@ class Progress(BaseModel):
     """How far a run has come."""
 
     recipe: int = 0
-    """The index of the recipe in training; past the last when all are done."""
+    """The index of the first recipe in training; past the last when all are done."""
     step: int = 0
     checkpoints: list[Checkpoint] = []
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}

@@ -1,7 +1,6 @@
 """From data and settings to the plan of a new run, and the checks for resuming an old one."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,13 @@ from reagent_lite.data.convert import to_episodes
 from reagent_lite.data.dataset import Dataset
 from reagent_lite.data.episodes import Episodes
 from reagent_lite.data.seen import find_seen, merge_seen, record_seen
-from reagent_lite.envs.actors import fitted_inputs
-from reagent_lite.envs.adapter import Adapter
 from reagent_lite.errors import InputError
 from reagent_lite.normalization import Normalization, fit_normalization
-from reagent_lite.output import PathLike
 from reagent_lite.settings import Settings, SettingsLike, layered
 from reagent_lite.settings.load import dotted
-from reagent_lite.timeline import open_transitions
 from reagent_lite.training.distributed import ProcessGroup
 from reagent_lite.training.embeddings import learn_embeddings
+from reagent_lite.training.encoder import EncoderFactory
 from reagent_lite.training.history import check_history, inherit_history
 from reagent_lite.training.layers import Inputs
 from reagent_lite.training.loader import SplitDataset, buffer_rows
@@ -32,20 +28,24 @@ from reagent_lite.training.recipes import (
     Recipe,
     asks_for_dqn,
     offline_recipes,
-    online_recipe,
     size_defaults,
     states_recur,
     warm_start_recipe,
 )
 from reagent_lite.training.reference import sample_logs
 from reagent_lite.training.run import Draft, Run
+from reagent_lite.training.scaling import default_batch_size, trains_recipes_apart, with_members
 
 _log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 100_000
 
 
 def plan_offline(
-    data: SplitDataset, settings: Settings, group: ProcessGroup, earlier: Run | None = None
+    data: SplitDataset,
+    settings: Settings,
+    group: ProcessGroup,
+    earlier: Run | None = None,
+    encoder: EncoderFactory | None = None,
 ) -> Draft:
     """Plan a run on logs, from scratch or from the weights of the `earlier` run."""
     dataset, manifest = data.dataset, data.dataset.manifest
@@ -60,36 +60,60 @@ def plan_offline(
             f"training.batch_size ({settings.training.batch_size}). Use fewer devices."
         )
     if earlier:
-        _check_same_actions(space, earlier)
+        check_same_actions(space, earlier)
         _warn_of_other_features(dataset, earlier)
         settings = inherit_discount(settings, earlier)
         settings = inherit_history(settings, earlier.plan.normalization.inputs)
-        _check_constraints_are_stated(settings, earlier)
+        check_constraints_are_stated(settings, earlier)
         normalization = _with_items_of(dataset, earlier.plan.normalization)
     else:
-        normalization = _with_action_ranges(fit_normalization(dataset, train, settings), settings)
+        normalization = with_action_ranges(fit_normalization(dataset, train, settings), settings)
         normalization = learn_embeddings(dataset, train, normalization, settings)
     sample = sample_episodes(dataset, train, normalization, settings)
     check_history(dataset, sample, normalization, settings)
 
     rows = dataset.rows(train)
-    recipes = offline_recipes(settings, sample, rows)
     discount = sample.discounts(settings.gamma, settings.time_unit)
     _check_time_unit(sample, discount, settings, manifest.time_kind)
     scale = fit_scale(sample, discount, (manifest.reward_min, manifest.reward_max))
-    seen, initial_weights = record_seen(dataset, ~data.parts.test), None
+    seen, initial_weights, continued = record_seen(dataset, ~data.parts.test), None, None
     if earlier:
-        start = _starting_checkpoint(earlier, needs_q_network=asks_for_dqn(settings))
-        recipe = earlier.plan.recipe(start.recipe)
-        sized = size_defaults(settings, recipe, rows, states_recur(sample))
-        recipes = [warm_start_recipe(recipe, settings, space, **sized)]
+        if earlier.chosen_recipe().algorithm == "ppo":
+            raise InputError(
+                f"{earlier.folder} was trained by PPO, which has no Q-values to continue. Train "
+                "without --init, or continue it with `train --online`."
+            )
+        start = starting_checkpoint(earlier, needs_q_network=asks_for_dqn(settings))
+        continued = earlier.plan.recipe(start.recipe)
         scale = earlier.plan.scale.widened(scale)
         initial_weights = earlier.load_weights(start)
         if seen_earlier := earlier.seen():
             _check_test_is_unseen(data, seen_earlier, earlier)
             seen = merge_seen(seen, seen_earlier)
-    inputs, rows_per_rank = Inputs(normalization), rows // group.size
-    buffer = buffer_rows(dataset, sample, inputs, rows_per_rank, settings.memory_gb, group.device)
+    inputs, free = Inputs(normalization), group.free_gpu_bytes()
+
+    def sized_for(ranks_per_batch: int) -> tuple[Settings, list[Recipe], int | None]:
+        """The settings with their batch size, the recipes, and the rows of a rank's buffer."""
+        sized = settings
+        batch_size = default_batch_size(settings, sample, inputs, rows, ranks_per_batch)
+        if batch_size != settings.training.batch_size:
+            sized = layered(settings, {"training.batch_size": batch_size})
+        recipes = offline_recipes(sized, sample, rows, on_gpu=free is not None)
+        if continued:
+            defaults = size_defaults(sized, continued, rows, states_recur(sample))
+            recipes = [warm_start_recipe(continued, sized, space, **defaults)]
+        own_rows = rows // ranks_per_batch
+        return sized, recipes, buffer_rows(dataset, sample, inputs, own_rows, sized.memory_gb, free)
+
+    sized, recipes, buffer = sized_for(1)
+    apart = trains_recipes_apart(
+        settings, recipes, inputs, group, streams=buffer is not None, has_encoder=bool(encoder)
+    )
+    if apart:
+        recipes = with_members(recipes, group.size)
+    elif group.size > 1:
+        sized, recipes, buffer = sized_for(group.size)
+    settings = sized
     if buffer is not None:
         recipes = _for_streaming(recipes, settings)
         _log.info(
@@ -97,7 +121,7 @@ def plan_offline(
         )
     versions = [normalization.format_version, *(each.format_version for each in recipes)]
     plan = Plan(
-        format_version=max(*versions, 2 if settings.constraints else 1),
+        format_version=max(*versions, 2 if settings.constraints or apart else 1),
         stated=settings.model_dump(mode="json", exclude_unset=True),
         normalization=normalization,
         scale=scale,
@@ -108,6 +132,7 @@ def plan_offline(
             episodes=data.parts.counts(),
         ),
         ranks=group.size,
+        parallel="recipes" if apart else "data",
         buffer_rows=buffer,
     )
     config, reference = (
@@ -119,68 +144,13 @@ def plan_offline(
     return Draft(plan, config, sample, seen, initial_weights, reference)
 
 
-def plan_online(
-    adapter: Adapter, settings: Settings, earlier: Run | None, warm_up: Callable[[PathLike], Path]
-) -> Draft:
-    """Plan a run in an environment. `warm_up(policy)` logs a policy's steps there, to a file.
-
-    The draft's sample is the whole warm-up. It has random steps even when fine-tuning, since a good
-    policy's own steps show no failures to learn from.
-    """
-    if settings.items.path or (earlier and earlier.plan.normalization.inputs.item_key):
-        raise InputError(
-            "An item table cannot be used in online training. Use `collect`, and train on its logs."
-        )
-    space = adapter.action_space
-    exploration_of(settings.policy, space)
-    if settings.constraints:
-        raise InputError(
-            "`constraints` are kept only by `train --offline`. Log the environment with `collect` "
-            "and train on that, or give the metric a negative weight in the environment's reward."
-        )
-    earlier_recipe = weights = None
-    if earlier:
-        _check_constraints_are_stated(settings, earlier)
-        start = _starting_checkpoint(earlier, needs_q_network=True)
-        earlier_recipe, weights = earlier.plan.recipe(start.recipe), earlier.load_weights(start)
-    recipe = online_recipe(settings, space, earlier_recipe)
-    normalization = None
-    if earlier:
-        normalization = _inherited_normalization(earlier, adapter)
-        settings = inherit_history(settings, normalization.inputs)
-    logs = [warm_up("random")]
-    if earlier:
-        logs.append(warm_up(earlier.folder))
-    with open_transitions(logs) as transitions:
-        dataset = Dataset(transitions)
-        normalization = normalization or _warm_up_normalization(dataset, space, settings)
-        everything = np.ones(len(dataset), dtype=bool)
-        sample = to_episodes(dataset.read(everything), normalization.inputs)
-        check_history(dataset, sample, normalization, settings)
-    rewards = dataset.manifest.reward_min, dataset.manifest.reward_max
-    scale = fit_scale(sample, sample.discounts(settings.gamma, settings.time_unit), rewards)
-    if earlier:
-        scale = earlier.plan.scale.widened(scale)
-    elif scale.feasible[0] < scale.feasible[1]:  # a policy may earn far more than random play
-        scale = scale.model_copy(update={"support": scale.feasible})
-    plan = Plan(
-        format_version=normalization.format_version,
-        stated=settings.model_dump(mode="json", exclude_unset=True),
-        normalization=normalization,
-        scale=scale,
-        recipes=[recipe],
-        trained_on=earlier.plan.trained_on if earlier else None,
-    )
-    return Draft(plan, settings, sample, earlier.seen() if earlier else None, weights)
-
-
 def inherit_discount(settings: Settings, earlier: Run) -> Settings:
     """The earlier run's gamma and time unit, which its values are in, unless these are set."""
     stated = earlier.plan.stated
     return layered({key: stated[key] for key in ("gamma", "time_unit") if key in stated}, settings)
 
 
-def _check_constraints_are_stated(settings: Settings, earlier: Run) -> None:
+def check_constraints_are_stated(settings: Settings, earlier: Run) -> None:
     """--init takes the weights without their prices, which must not drop a budget unnoticed."""
     limits = earlier.plan.settings.constraints
     if limits and "constraints" not in settings.model_fields_set:
@@ -190,7 +160,7 @@ def _check_constraints_are_stated(settings: Settings, earlier: Run) -> None:
         )
 
 
-def _starting_checkpoint(earlier: Run, *, needs_q_network: bool) -> Checkpoint:
+def starting_checkpoint(earlier: Run, *, needs_q_network: bool) -> Checkpoint:
     """The chosen checkpoint. Q-learning cannot continue a factored one, so it takes another."""
     chosen = earlier.checkpoint()
     if not needs_q_network or earlier.chosen_recipe().algorithm != "factored":
@@ -253,27 +223,7 @@ def check_resumable(run: Run, dataset: Dataset, ranks: int) -> None:
         raise InputError(f"{run.folder} was started on {plan.ranks} device(s). Resume on as many.")
 
 
-def _inherited_normalization(earlier: Run, adapter: Adapter) -> Normalization:
-    inputs = fitted_inputs(earlier.plan.normalization.inputs, adapter)
-    _check_same_actions(adapter.action_space, earlier)
-    return earlier.plan.normalization.model_copy(update={"inputs": inputs})
-
-
-def _warm_up_normalization(
-    dataset: Dataset, space: ActionSpace, settings: Settings
-) -> Normalization:
-    """Fitted on the warm-up, but with every action of the environment, or its whole range."""
-    everything = np.ones(len(dataset), dtype=bool)
-    fitted = fit_normalization(dataset, everything, settings)
-    fitted = learn_embeddings(dataset, everything, fitted, settings)
-    known: dict[str, object] = {"actions": sorted(space.names)}
-    if not space.finite:
-        known["action_features"] = list(space.features)
-    fitted = fitted.model_copy(update={"inputs": fitted.inputs.model_copy(update=known)})
-    return _with_action_ranges(fitted, settings)
-
-
-def _with_action_ranges(normalization: Normalization, settings: Settings) -> Normalization:
+def with_action_ranges(normalization: Normalization, settings: Settings) -> Normalization:
     schema, ranges = normalization.inputs, settings.training.action_ranges
     known = [] if schema.action_space.finite else [each.name for each in schema.action_features]
     if unknown := sorted(ranges.keys() - known):
@@ -296,7 +246,7 @@ def _with_items_of(dataset: Dataset, normalization: Normalization) -> Normalizat
     return normalization.model_copy(update={"inputs": inputs}).with_version()
 
 
-def _check_same_actions(space: ActionSpace, earlier: Run) -> None:
+def check_same_actions(space: ActionSpace, earlier: Run) -> None:
     known = earlier.plan.normalization.inputs.action_space
     if type(space) is not type(known):
         unknown = f"{space.kind} actions"

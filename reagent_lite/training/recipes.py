@@ -19,10 +19,10 @@ from reagent_lite.settings import Settings
 
 _ARCHITECTURE = ("algorithm", "hidden", "dueling", "head", "atoms")
 _DEFAULT_ATOMS = {"scalar": 1, "c51": 51, "qr": 16, "iqn": 8}
-_MULTI_STEP = 4
+MULTI_STEP = 4
 _PRODUCTS = 32
-_OFFLINE_ONLY = ("iql", "factored")
-_DQN_SWITCHES = (
+OFFLINE_ONLY = ("iql", "factored")
+DQN_SWITCHES = (
     *("dueling", "head", "atoms", "double", "target", "prioritized"),
     *("safeguard", "cql_weight", "bcq_threshold"),
 )
@@ -36,19 +36,14 @@ class _Defaults(NamedTuple):
     """Those that can learn such actions. The first is the default."""
     dueling: bool
     """It needs a fixed set of actions, so where it is not the default it cannot be set."""
-    online_n_step: int
 
 
 _BY_SPACE: dict[ActionKind, _Defaults] = {
-    "discrete": _Defaults(
-        ("dqn", "rainbow", "iql", "factored"), dueling=True, online_n_step=_MULTI_STEP
-    ),
+    "discrete": _Defaults(("dqn", "rainbow", "iql", "factored", "ppo"), dueling=True),
     "parametric": _Defaults(
-        ("parametric_dqn", "dqn", "rainbow", "iql", "factored"),
-        dueling=False,
-        online_n_step=_MULTI_STEP,
+        ("parametric_dqn", "dqn", "rainbow", "iql", "factored", "ppo"), dueling=False
     ),
-    "continuous": _Defaults(("td3", "sac", "ddpg", "iql"), dueling=False, online_n_step=1),
+    "continuous": _Defaults(("td3", "sac", "ddpg", "iql", "ppo"), dueling=False),
 }
 
 
@@ -80,10 +75,18 @@ class Recipe(BaseModel, frozen=True):
     group_lasso: float = 0.0
     products: int = 0
     """For parametric actions: the length of a dot product that is added to the Q-value."""
+    members: int = 1
+    """Networks that are trained apart, from their own seeds. The policy averages their outputs."""
+    clip_range: float = 0.2
+    entropy_weight: float = 0.0
+    value_weight: float = 0.5
+    max_gradient_norm: float | None = None
 
     @property
     def name(self) -> str:
         """Such as `dqn-4step-bcq`. It names the recipe's checkpoints."""
+        if self.algorithm == "ppo":
+            return "ppo"
         name = f"{self.algorithm}-{self.n_step}step"
         if self.products:
             name += "-products"
@@ -104,17 +107,21 @@ class Recipe(BaseModel, frozen=True):
     @property
     def format_version(self) -> int:
         """The oldest version of a run that can hold this recipe."""
-        return 2 if self.algorithm in _OFFLINE_ONLY or self.products else 1
+        return 2 if self.algorithm in (*OFFLINE_ONLY, "ppo") or self.products else 1
 
     @property
     def _is_actor_critic(self) -> bool:
         return self.algorithm in ("td3", "sac", "ddpg")
 
 
+def default_algorithm(space: ActionSpace) -> str:
+    return _BY_SPACE[space.kind].algorithms[0]
+
+
 def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
     allowed = _BY_SPACE[space.kind].algorithms
     if settings.algorithm == "auto":
-        return allowed[0]
+        return default_algorithm(space)
     if settings.algorithm not in allowed:
         raise InputError(
             f"algorithm={settings.algorithm} cannot learn {space.kind} actions. "
@@ -126,11 +133,11 @@ def choose_algorithm(settings: Settings, space: ActionSpace) -> str:
 def make_recipe(settings: Settings, space: ActionSpace, **defaults: Any) -> Recipe:
     """The algorithm's defaults, overridden by the caller's, overridden by the settings."""
     algorithm = defaults.get("algorithm") or choose_algorithm(settings, space)
-    dueling = _BY_SPACE[space.kind].dueling and algorithm != "factored"
+    dueling = _BY_SPACE[space.kind].dueling and algorithm not in ("factored", "ppo")
     values: dict[str, Any] = {"algorithm": algorithm, "dueling": dueling}
     if algorithm == "rainbow":
         values |= {"head": "c51", "prioritized": True}
-    values |= defaults | _fixed_by(settings)
+    values |= defaults | fixed_by(settings)
     steps = values.get("steps", 10_000)
     # A reward propagates one n-step window back each time that the target network catches up, so
     # short runs and short windows need it to catch up more often.
@@ -152,7 +159,7 @@ def warm_start_recipe(
     earlier: Recipe, settings: Settings, space: ActionSpace, **defaults: Any
 ) -> Recipe:
     """A recipe that starts from the earlier one's weights, and so has its architecture."""
-    given = _fixed_by(settings)
+    given = fixed_by(settings)
     if settings.algorithm != "auto":
         given["algorithm"] = settings.algorithm
     for key in _ARCHITECTURE:
@@ -161,14 +168,21 @@ def warm_start_recipe(
                 f"--init keeps the earlier run's networks, where {key} is {getattr(earlier, key)}, "
                 f"not {given[key]}. Remove that setting, or train without --init."
             )
-    kept = earlier.model_dump(exclude={"steps", "target_rate", "block", "noisy"})
+    kept = earlier.model_dump(exclude={"steps", "target_rate", "block", "noisy", "members"})
     return make_recipe(settings, space, **kept | defaults)
 
 
-def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Recipe]:
+def offline_recipes(
+    settings: Settings, sample: Episodes, rows: int, *, on_gpu: bool = False
+) -> list[Recipe]:
     """The recipes to try on `rows` training rows. Without evidence, the first is preferred."""
     if settings.network.noisy:
         raise InputError("network.noisy explores an environment, so it needs `train --online`.")
+    if settings.algorithm == "ppo":
+        raise InputError(
+            "algorithm=ppo learns from its own steps, so it needs `train --online`. Train on the "
+            "logs without that setting, and give the run to PPO as --init."
+        )
     space, tabular = sample.schema.action_space, states_recur(sample)
     algorithm = choose_algorithm(settings, space)
     history = sample.schema.history
@@ -184,6 +198,8 @@ def offline_recipes(settings: Settings, sample: Episodes, rows: int) -> list[Rec
         elif is_stacked and not _is_specialized(variant):  # its many inputs overfit sooner
             two_epochs = 2 * rows // settings.training.batch_size
             sized["steps"] = max(2000, sized["steps"] // 4, two_epochs)
+        if rows >= 1_000_000 and not (tabular or _is_specialized(variant)):
+            sized["hidden"] = [256, 256] if on_gpu and rows >= 10_000_000 else [128, 128]
         recipe = make_recipe(settings, space, **sized | variant)
         recipes[recipe.name] = recipe
     return list(recipes.values())
@@ -198,7 +214,7 @@ def _variants(
 ) -> list[dict[str, Any]]:
     """How the recipes differ, the preferred one first."""
     factored = {"algorithm": "factored", "learning_rate": 3e-3}
-    if algorithm in _OFFLINE_ONLY:  # neither needs a safeguard
+    if algorithm in OFFLINE_ONLY:  # neither needs a safeguard
         return [factored] if algorithm == "factored" else [{}]
     sequential = bool((sample.next_state >= 0).any())
     variants: list[dict[str, Any]]
@@ -206,9 +222,9 @@ def _variants(
         if not sequential:
             variants = [{"n_step": 1}]
         elif tabular:
-            variants = [{"n_step": 1}, {"n_step": _MULTI_STEP}]
+            variants = [{"n_step": 1}, {"n_step": MULTI_STEP}]
         else:
-            variants = [{"n_step": _MULTI_STEP}, {"n_step": 1}]
+            variants = [{"n_step": MULTI_STEP}, {"n_step": 1}]
         if _allows_factored(settings, sample):
             if _explores_unevenly(sample, sequential):
                 return [factored, *variants]
@@ -248,7 +264,7 @@ def asks_for_dqn(settings: Settings) -> bool:
     """Whether the settings name another algorithm than the factored one, or a switch of DQN."""
     if settings.algorithm != "auto":
         return settings.algorithm != "factored"
-    return not _fixed_by(settings).keys().isdisjoint(_DQN_SWITCHES)
+    return not fixed_by(settings).keys().isdisjoint(DQN_SWITCHES)
 
 
 def size_defaults(settings: Settings, recipe: Recipe, rows: int, tabular: bool) -> dict[str, Any]:
@@ -269,22 +285,6 @@ def size_defaults(settings: Settings, recipe: Recipe, rows: int, tabular: bool) 
     if (recipe.algorithm == "factored" or recipe.products) and not tabular:
         sized["group_lasso"] = rows**-0.5  # as large as the noise in a gradient
     return sized
-
-
-def online_recipe(settings: Settings, space: ActionSpace, earlier: Recipe | None) -> Recipe:
-    """Recent transitions come from the policy itself, so multi-step returns have little bias."""
-    if settings.algorithm in _OFFLINE_ONLY:
-        raise InputError(
-            f"algorithm={settings.algorithm} learns only from logs. Remove that setting, or use "
-            "`train --offline`."
-        )
-    by_space = _BY_SPACE[space.kind]
-    defaults = {"steps": 20_000, "n_step": by_space.online_n_step, "weight_decay": 0.05}
-    if earlier is None:
-        return make_recipe(settings, space, **defaults, noisy=settings.algorithm == "rainbow")
-    if earlier.algorithm == "iql":  # its Q-network, or actor and critics, are those of the default
-        earlier = earlier.model_copy(update={"algorithm": by_space.algorithms[0]})
-    return warm_start_recipe(earlier, settings, space, **defaults, learning_rate=3e-4)
 
 
 def states_recur(sample: Episodes) -> bool:
@@ -321,7 +321,7 @@ def behavior_policy_is_narrow(sample: Episodes) -> bool | None:
     return bool(np.average(determinism, weights=None if weights is None else weights[known]) > 0.5)
 
 
-def _fixed_by(settings: Settings) -> dict[str, Any]:
+def fixed_by(settings: Settings) -> dict[str, Any]:
     """The fields of a recipe that the settings fix."""
     given = settings.network.model_dump(exclude_none=True)
     given |= settings.training.model_dump(exclude_none=True)
@@ -342,7 +342,7 @@ def _check_compatible(recipe: Recipe, space: ActionSpace) -> None:
             raise InputError(
                 f"The setting {key} does not apply to {space.kind} actions. Remove it."
             )
-    if recipe.algorithm in _OFFLINE_ONLY:
+    if recipe.algorithm in OFFLINE_ONLY:
         is_set = {
             "network.dueling": recipe.dueling and recipe.algorithm == "factored",
             "network.head": recipe.head != "scalar",

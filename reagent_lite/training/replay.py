@@ -1,9 +1,11 @@
 """Sampling transitions: uniformly, or by priority (Schaul et al. 2016)."""
 
+from collections import deque
+
 import torch
 from torch import Tensor
 
-from reagent_lite.training.transitions import TransitionTable
+from reagent_lite.training.transitions import TransitionTable, concatenate
 
 _ALPHA = 0.5  # the exponent of the priorities
 _INITIAL_BETA = 0.4  # the exponent of the importance weights, which rises to 1
@@ -39,14 +41,34 @@ class ReplayBuffer:
     def update_priorities(self, rows: Tensor, td_losses: Tensor) -> None:
         """A row that was sampled twice keeps the greater of its two priorities."""
         if self.priorities is not None:
-            error = td_losses.nan_to_num(0, 0).clamp(min=0).sqrt()
-            priorities = (error + _MIN_ERROR) ** _ALPHA
+            priorities = _priorities(td_losses)
             self.priorities.scatter_reduce_(0, rows, priorities, "amax", include_self=False)
 
-    def replace_table(self, table: TransitionTable, dropped: int) -> None:
-        """Take a table with the same rows, except for the first `dropped`, and then new ones."""
-        self.table = table
-        if self.priorities is not None:
-            kept = self.priorities[dropped:]
-            new = self.priorities.max().expand(len(table) - len(kept))
-            self.priorities = torch.cat([kept, new])
+
+class SlidingWindow:
+    """A replay buffer of the latest transitions, in chunks, of which the oldest is dropped."""
+
+    def __init__(self, first: TransitionTable, capacity: int, *, prioritized: bool) -> None:
+        self._chunks, self._capacity = deque([first]), capacity
+        self.replay = ReplayBuffer(first, prioritized=prioritized)
+
+    def add(self, table: TransitionTable, td_losses: Tensor | None = None) -> None:
+        """Without their TD losses, the new rows get the greatest priority so far."""
+        added, replay = len(table), self.replay
+        if len(self._chunks[-1]) < self._capacity / 8:
+            table = concatenate([self._chunks.pop(), table])
+        self._chunks.append(table)
+        dropped = 0
+        while len(self._chunks) > 1 and sum(map(len, self._chunks)) > self._capacity:
+            dropped += len(self._chunks.popleft())
+        replay.table = concatenate(self._chunks)
+        if replay.priorities is not None:
+            new = replay.priorities.max().expand(added)
+            if td_losses is not None:
+                new = _priorities(td_losses.to(new.device))
+            replay.priorities = torch.cat([replay.priorities[dropped:], new])
+
+
+def _priorities(td_losses: Tensor) -> Tensor:
+    error = td_losses.nan_to_num(0, 0).clamp(min=0).sqrt()
+    return (error + _MIN_ERROR) ** _ALPHA

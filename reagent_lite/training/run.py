@@ -243,7 +243,7 @@ class Run:
         with torch.random.fork_rng([]):  # the random initial weights are replaced at once
             policy = PolicyNetwork(self.plan, self.plan.recipe(checkpoint.recipe), self.encoder)
         try:
-            policy.network.load_state_dict(self.load_weights(checkpoint))
+            policy.load_weights(self.load_weights(checkpoint))
         except RuntimeError as error:
             reason = "its tensors do not fit the run's network"
             raise self.damaged_weights(checkpoint, reason) from error
@@ -352,8 +352,13 @@ class Run:
         return tensors, text
 
 
+def copy_to_cpu(tensors: Tensors) -> Tensors:
+    """Live weights change, and are views of one vector, all of which each would be pickled with."""
+    return {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+
+
 def _serialize(tensors: Tensors, text: str = "") -> bytes:
-    copies = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
+    copies = copy_to_cpu(tensors)
     return save(copies, {_key_with_checksum(copies, text): text})
 
 

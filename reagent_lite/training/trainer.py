@@ -20,6 +20,7 @@ from reagent_lite.training.replay import ReplayBuffer
 from reagent_lite.training.transitions import TransitionTable
 
 _TARGET_ROWS = 2048  # states in one pass; more would fall out of the CPU's cache
+_PADDED_CANDIDATES = 2**19  # in one pass on a GPU
 _CHECKED_ROWS = 1024
 
 
@@ -59,6 +60,12 @@ class Trainer:
         self.run_block(replay, updates)
         self.step += updates
 
+    def train_on(self, table: TransitionTable, rows: Tensor, targets: Tensor) -> None:
+        """The same for batches [updates, B] that the caller has chosen, with its own targets."""
+        self.apply_schedule()
+        self.update(table, rows, torch.ones_like(rows, dtype=torch.float32), targets)
+        self.step += len(rows)
+
     def apply_schedule(self) -> None:
         """The learning rate falls to zero along a cosine."""
         progress = min(1.0, self.step / self.recipe.steps)
@@ -73,20 +80,25 @@ class Trainer:
         td_losses = self.update(replay.table, rows, weights)
         replay.update_priorities(rows.flatten(), td_losses)
 
-    def update(self, table: TransitionTable, rows: Tensor, weights: Tensor) -> Tensor:
+    def update(
+        self, table: TransitionTable, rows: Tensor, weights: Tensor, targets: Tensor | None = None
+    ) -> Tensor:
         """Make one update for each batch, then move the target network.
 
         Args:
             table: The transitions.
             rows: [updates, B], indices into the table.
             weights: [updates, B], the weight of each row's loss.
+            targets: [updates * B, N]; by default the algorithm's Bellman targets.
 
         Returns:
             [updates * B], each row's TD loss.
         """
         updates, batch_size = rows.shape
-        targets = self.bellman_targets(table, rows.flatten()).split(batch_size)
-        batches = zip(rows, targets, weights * (self._data_share / batch_size), strict=True)
+        if targets is None:
+            targets = self.bellman_targets(table, rows.flatten())
+        weights = weights * (self._data_share / batch_size)
+        batches = zip(rows, targets.split(batch_size), weights, strict=True)
         td_losses = []
         for step, (batch_rows, target, weight) in enumerate(batches, self.step):
             loss = self.algorithm.loss(Batch(table, batch_rows), target, step)
@@ -108,12 +120,16 @@ class Trainer:
     def bellman_targets(self, table: TransitionTable, rows: Tensor) -> Tensor:
         chunk_size = len(rows) if rows.is_cuda else _TARGET_ROWS
         states, candidates = table.observations.state, table.observations.candidates
-        if candidates is not None:  # the work grows with the candidates, not with the states
+        if candidates is not None and candidates.padded_count is not None:
+            chunk_size = max(1, _PADDED_CANDIDATES // candidates.padded_count)
+        elif candidates is not None:  # the work grows with the candidates, not with the states
             chunk_size = max(1, 2 * chunk_size * len(states) // len(candidates.features))
         chunks = rows.split(chunk_size)
         return torch.cat([self.algorithm.bellman_target(Batch(table, chunk)) for chunk in chunks])
 
     def _adamw_step(self, gradient: Tensor) -> None:
+        if (limit := self.recipe.max_gradient_norm) is not None:
+            gradient.mul_((limit / gradient.norm()).clamp_(max=1))
         if self._decay is not None:
             self._online_weights.mul_(1 - self._learning_rate * self._decay)
         adamw(
@@ -202,6 +218,15 @@ class Status(NamedTuple):
     divergence: str | None
     """What went wrong and what to try, or None."""
 
+    @staticmethod
+    def of_all(parts: Sequence["Status"]) -> "Status":
+        """Of the ranks that share a model, or of an ensemble's members."""
+        return Status(
+            sum(part.loss for part in parts) / len(parts),
+            sum(part.mean_q for part in parts) / len(parts),
+            next((part.divergence for part in parts if part.divergence), None),
+        )
+
 
 @torch.no_grad()
 def check_divergence(trainer: Trainer, table: TransitionTable, scale: ValueScale) -> Status:
@@ -215,12 +240,8 @@ def check_divergence(trainer: Trainer, table: TransitionTable, scale: ValueScale
         weights = table.sample_weight[rows].cpu()
         mean_q = (weights * values).sum() / weights.sum()
     loss = trainer.pop_mean_loss()
-    ranks = trainer.group.all_gather(Status(loss, float(mean_q), _explain(loss, values, scale)))
-    return Status(
-        sum(status.loss for status in ranks) / len(ranks),
-        sum(status.mean_q for status in ranks) / len(ranks),
-        next((status.divergence for status in ranks if status.divergence), None),
-    )
+    own = Status(loss, float(mean_q), _explain(loss, values, scale))
+    return Status.of_all(trainer.group.all_gather(own))
 
 
 def _explain(loss: float, values: Tensor, scale: ValueScale) -> str | None:

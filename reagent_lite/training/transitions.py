@@ -17,6 +17,8 @@ from reagent_lite.training.layers import Inputs
 from reagent_lite.training.plan import ValueScale
 from reagent_lite.training.recipes import Recipe
 
+_MAX_PADDING = 64  # times the candidates that there are
+
 
 @dataclass(frozen=True)
 class CandidateTable:
@@ -28,6 +30,11 @@ class CandidateTable:
     """[S]"""
     starts: Tensor
     """[S]: the row of each state's first candidate."""
+    padded_count: int | None = None
+    """If set, a batch has this many candidates for every state, some of them masked.
+
+    Its shape is then known without asking a GPU for the counts, and it can be in a CUDA graph.
+    """
 
 
 @dataclass(frozen=True)
@@ -78,12 +85,23 @@ class TransitionTable:
         moved: TransitionTable = _to_device(self, device)
         return moved
 
+    def padded(self) -> "TransitionTable":
+        """With batches of one shape, unless that would be nearly all padding."""
+        candidates = self.observations.candidates
+        if candidates is None:
+            return self
+        most = int(candidates.counts.max())
+        if most * len(candidates.counts) > _MAX_PADDING * len(candidates.features):
+            return self
+        candidates = replace(candidates, padded_count=most)
+        return replace(self, observations=replace(self.observations, candidates=candidates))
+
 
 def _to_device(value: Any, device: torch.device) -> Any:
     if is_dataclass(value):
         table: Any = type(value)
         return table(*(_to_device(getattr(value, field.name), device) for field in fields(value)))
-    return None if value is None else value.to(device)
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def n_step_windows(
@@ -172,9 +190,12 @@ def _observations_and_actions(
 
 
 def concatenate(tables: Sequence[TransitionTable]) -> TransitionTable:
-    """One table with the rows of all, in order."""
-    if len(tables) == 1:
-        return tables[0]
+    """One table with the rows of all, in order. On a GPU its batches are padded."""
+    whole = tables[0] if len(tables) == 1 else _concatenate_tables(tables)
+    return whole.padded() if whole.reward.is_cuda else whole
+
+
+def _concatenate_tables(tables: Sequence[TransitionTable]) -> TransitionTable:
     starts, ends, shift = [], [], 0
     for table in tables:
         starts.append(table.start + shift)

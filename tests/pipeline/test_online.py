@@ -1,7 +1,5 @@
 from itertools import pairwise
 
-import gymnasium
-import numpy as np
 import pytest
 
 import reagent_lite as rl
@@ -11,28 +9,8 @@ from reagent_lite.envs.adapter import Adapter, make_env
 from reagent_lite.envs.vector import VectorPlayer
 from reagent_lite.training.run import Run
 from tests.training.encoders import regularized
+from tests.training.environments import CORRIDOR
 
-
-class Corridor(gymnasium.Env):
-    """Right is action 2 in even cells and 1 in odd ones; the other is masked, and 0 goes left."""
-
-    observation_space, action_space = gymnasium.spaces.Discrete(5), gymnasium.spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cell = 0
-        return self.cell, self.info()
-
-    def step(self, action):
-        assert self.info()["action_mask"][action]
-        self.cell = self.cell + 1 if action else max(self.cell - 1, 0)
-        return self.cell, -1.0, self.cell == 4, False, self.info()
-
-    def info(self):
-        return {"action_mask": np.array([1, self.cell % 2, 1 - self.cell % 2], dtype=np.int8)}
-
-
-gymnasium.register("tests/Corridor-v0", Corridor, max_episode_steps=12)
 SHORT = {
     "gamma": 0.9,
     "training.steps": 200,
@@ -44,8 +22,8 @@ SHORT = {
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_the_vector_keeps_final_states_apart_from_fresh_starts(asynchronous):
-    adapter = Adapter(make_env("tests/Corridor-v0"))
-    player = VectorPlayer("tests/Corridor-v0", adapter, 2, 0, asynchronous=asynchronous)
+    adapter = Adapter(make_env(CORRIDOR))
+    player = VectorPlayer(CORRIDOR, adapter, 2, 0, asynchronous=asynchronous)
     rows = player.play(RandomActor(adapter, 0), 100).to_pylist()
     player.close()
     assert any(row["terminal"] for row in rows)
@@ -59,14 +37,14 @@ def test_the_vector_keeps_final_states_apart_from_fresh_starts(asynchronous):
 @pytest.mark.slow
 def test_noisy_rainbow_learns_from_scratch_and_fine_tuning_keeps_it(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
-    report = rl.train_online("tests/Corridor-v0", first, settings=SHORT | {"algorithm": "rainbow"})
+    report = rl.train_online(CORRIDOR, first, settings=SHORT | {"algorithm": "rainbow"})
     assert report.next_step.code == "canary" and (first / "deployment.yaml").is_file()
     assert Run(first).plan.recipes[0].noisy
     assert report.training.curves["rainbow-4step"]["greedy_return"][-1] == (200, -4)
     assert report.logged.value == pytest.approx(-3.439, abs=0.15)
 
     ruinous = SHORT | {"training.learning_rate": 1e30, "training.steps": 20}
-    report = rl.train_online("tests/Corridor-v0", second, settings=ruinous, init=first)
+    report = rl.train_online(CORRIDOR, second, settings=ruinous, init=first)
     assert [each.step for each in report.training.candidates if each.chosen] == [0]
     assert report.baseline.name == Bundle(first).manifest.model_version
     assert any("stopped being finite" in note for note in report.training.notes)
@@ -75,12 +53,12 @@ def test_noisy_rainbow_learns_from_scratch_and_fine_tuning_keeps_it(tmp_path):
 @pytest.mark.slow
 def test_a_custom_encoder_learns_online_and_is_needed_for_fine_tuning(tmp_path):
     first, settings = tmp_path / "first", SHORT | {"algorithm": "rainbow"}
-    report = rl.train_online("tests/Corridor-v0", first, settings=settings, encoder=regularized)
+    report = rl.train_online(CORRIDOR, first, settings=settings, encoder=regularized)
     assert report.training.curves["rainbow-4step"]["greedy_return"][-1] == (200, -4)
     with pytest.raises(rl.InputError, match="pass the same function"):
-        rl.train_online("tests/Corridor-v0", init=first)
+        rl.train_online(CORRIDOR, init=first)
     brief = SHORT | {"training.steps": 2}
-    report = rl.train_online("tests/Corridor-v0", settings=brief, init=first, encoder=regularized)
+    report = rl.train_online(CORRIDOR, settings=brief, init=first, encoder=regularized)
     assert report.training.curves["rainbow-4step"]["greedy_return"][0] == (0, -4)
 
 

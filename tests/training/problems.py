@@ -133,7 +133,9 @@ def prepare(logs, folder, settings=None):
 
 
 def create_run(folder, data, settings, group, encoder=None):
-    return Run.create(folder, plan_offline(data, load_settings(settings), group), encoder)
+    return Run.create(
+        folder, plan_offline(data, load_settings(settings), group, None, encoder), encoder
+    )
 
 
 def trained(folder, data, settings, group=None, encoder=None):

@@ -7,6 +7,7 @@ from reagent_lite.training.algorithms.base import Algorithm
 from reagent_lite.training.algorithms.dqn import DQN
 from reagent_lite.training.algorithms.factored import Factored
 from reagent_lite.training.algorithms.iql import IQL
+from reagent_lite.training.algorithms.ppo import PPO
 from reagent_lite.training.algorithms.sac import SAC
 from reagent_lite.training.algorithms.td3 import TD3
 from reagent_lite.training.encoder import EncoderFactory
@@ -25,6 +26,7 @@ _CLASSES: dict[str, Callable[..., Algorithm[Any]]] = {
     "sac": SAC,
     "iql": IQL,
     "factored": Factored,
+    "ppo": PPO,
 }
 
 

@@ -30,7 +30,7 @@ class DQN(Algorithm[QNetwork]):
         features = self.target.encode(observations.state)
         if self.recipe.target == "sarsa":
             next_action = batch.next_action
-        elif not features.is_cuda and not batch.discount.any():  # a CUDA graph cannot branch
+        elif features.is_cpu and not batch.discount.any():  # on a GPU, asking would wait for it
             next_action = torch.zeros_like(batch.action)  # no next value counts, so any serves
         elif self.recipe.double:  # van Hasselt, Guez and Silver 2016
             online_features = self.online.encode(observations.state)

@@ -73,7 +73,9 @@ def _fit_terms(network: FactoredNetwork, table: TransitionTable, rows: Tensor) -
     outputs = network.model.of_state(features).mean(0)
     network.basis.fit(network.modifiers(features, outputs), network.modifier_importance())
     network.products.scale.zero_()  # those of an earlier run
-    network.model.fit_terms(Batch(table, next(chunks(table, rows))).observations.candidates())
+    network.model.fit_terms(
+        Batch(table, next(chunks(table, rows))).observations.ragged_candidates()
+    )
     # Well below the least propensity, since the model of the behavior policy is rough down there.
     logged = batch.propensity[batch.propensity.isfinite()]
     network.least_probability.fill_(float(logged.min()) / 30 if len(logged) else 1e-3)
@@ -185,7 +187,7 @@ def _choose_caution(network: FactoredNetwork, table: TransitionTable, rows: Tens
     for chunk in chunks(table, rows):
         batch = Batch(table, chunk)
         observations = batch.observations
-        candidates = observations.candidates()
+        candidates = observations.ragged_candidates()
         advantages = network.advantages(network.encode(observations.state), candidates)
         possible = model.padded(torch.ones_like(advantages.behavior), candidates) > 0
         weight = 1.0 if table.sample_weight is None else table.sample_weight[chunk, None]

@@ -102,7 +102,7 @@ def regression_rows(
     for rows in chunks(table, chosen):
         batch = Batch(table, rows)
         observations, count = batch.observations, len(rows)
-        features, candidates = network.encode(observations.state), observations.candidates()
+        features, candidates = network.encode(observations.state), observations.ragged_candidates()
         outputs, predicted = model.of_all_actions(features, candidates)
         outputs = _held_out(outputs, batch.fold)
         predicted = _held_out(predicted, model.to_actions(batch.fold, candidates))
