@@ -20,6 +20,7 @@ from reagent_lite.training.plan import returns_to_go
 from reagent_lite.training.recipes import behavior_policy_is_narrow
 
 _LEVEL = 0.9  # of the paired interval that must lie above zero
+_ONE_STANDARD_ERROR = 0.68
 _ROUNDING = 1e-4  # of the value: the Bellman equation is solved no more closely
 
 
@@ -102,22 +103,27 @@ def choose(scores: Sequence[Score]) -> int:
     """The index of the best policy, of those that have a score.
 
     It is the first of them, unless the same episodes show others to be better, even allowing for
-    how many were tried. Then it is the one that is most surely so. If the episodes could score no
-    policy at all, it is the first.
+    how many were tried. Then it is the one with the greatest gain less one standard error. If the
+    episodes could score no policy at all, it is the first.
     """
     scored = {index: score.paired for index, score in enumerate(scores) if score.paired}
     if not scored:
         return 0
     first = min(scored)
     preferred, units = scored.pop(first)
-    margins = {first: 0.0}
-    for index, (estimate, _) in scored.items():
-        gain = intervals.bounds(estimate - preferred, units, _LEVEL, len(scored))[0]
-        own, others = scores[index].confirmation, scores[first].confirmation
-        if own and others:
-            gain = min(gain, intervals.bounds(own - others, units, _LEVEL, len(scored))[0])
-        margins[index] = gain - scores[index].allowance - _ROUNDING * abs(preferred.value)
-    return max(margins, key=lambda index: margins[index])
+
+    def least_gain(index: int, level: float, comparisons: int) -> float:
+        estimate, score = scored[index][0], scores[index]
+        gain = intervals.bounds(estimate - preferred, units, level, comparisons)[0]
+        if score.confirmation and (others := scores[first].confirmation):
+            confirmed = intervals.bounds(score.confirmation - others, units, level, comparisons)[0]
+            gain = min(gain, confirmed)
+        return gain - score.allowance - _ROUNDING * abs(preferred.value)
+
+    if not any(least_gain(index, _LEVEL, len(scored)) > 0 for index in scored):
+        return first
+    # The strictest bound would favor whichever policy is most like the one that has just lost.
+    return max(scored, key=lambda index: least_gain(index, _ONE_STANDARD_ERROR, 1))
 
 
 def _return_deviation(problem: Problem) -> float:

@@ -188,7 +188,7 @@ def offline_recipes(
     history = sample.schema.history
     is_stacked = history is not None and history.encoder == "stack" and space.finite and not tabular
     recipes = {}
-    variants = _variants(settings, sample, algorithm, tabular)
+    variants = _variants(settings, sample, algorithm, tabular, rows)
     for variant in variants:
         variant = {"algorithm": algorithm, "n_step": 1} | variant
         sized = size_defaults(settings, Recipe(**variant), rows, tabular)
@@ -197,7 +197,7 @@ def offline_recipes(
             sized["steps"] = max(2000, sized["steps"] // 4)
         elif is_stacked and not _is_specialized(variant):  # its many inputs overfit sooner
             two_epochs = 2 * rows // settings.training.batch_size
-            sized["steps"] = max(2000, sized["steps"] // 4, two_epochs)
+            sized["steps"] = max(2000, sized["steps"] // 2, two_epochs)
         if rows >= 1_000_000 and not (tabular or _is_specialized(variant)):
             sized["hidden"] = [256, 256] if on_gpu and rows >= 10_000_000 else [128, 128]
         recipe = make_recipe(settings, space, **sized | variant)
@@ -210,7 +210,7 @@ def _is_specialized(variant: dict[str, Any]) -> bool:
 
 
 def _variants(
-    settings: Settings, sample: Episodes, algorithm: str, tabular: bool
+    settings: Settings, sample: Episodes, algorithm: str, tabular: bool, rows: int
 ) -> list[dict[str, Any]]:
     """How the recipes differ, the preferred one first."""
     factored = {"algorithm": "factored", "learning_rate": 3e-3}
@@ -225,7 +225,7 @@ def _variants(
             variants = [{"n_step": 1}, {"n_step": MULTI_STEP}]
         else:
             variants = [{"n_step": MULTI_STEP}, {"n_step": 1}]
-        if _allows_factored(settings, sample):
+        if _allows_factored(settings, sample) and not _has_few_long_episodes(sample, rows):
             if _explores_unevenly(sample, sequential):
                 return [factored, *variants]
             if sample.schema.history and not tabular:  # it picks the few useful inputs out of many
@@ -249,6 +249,16 @@ def _allows_factored(settings: Settings, sample: Episodes) -> bool:
     if asks_for_dqn(settings) or len(sample.schema.actions) > _MAX_FACTORED_ACTIONS:
         return False
     return bool(np.isfinite(sample.propensity).mean() >= 0.5 and (sample.propensity < 1).any())
+
+
+def _has_few_long_episodes(sample: Episodes, rows: int) -> bool:
+    """Then one step of policy improvement is not safe.
+
+    Its value model has few outcomes to learn from, and departures that each gain a little add up,
+    over so many steps, to states that the logs never reach.
+    """
+    length = sample.rows / len(sample)
+    return length > 100 and rows / length < 1000
 
 
 def _explores_unevenly(sample: Episodes, sequential: bool) -> bool:

@@ -160,7 +160,7 @@ def test_the_factored_learner_is_tried_last_on_uniform_logs_with_a_history(tmp_p
     assert algorithms(history={"steps": 2}, algorithm="dqn") == ["dqn", "dqn"]
 
 
-@pytest.mark.parametrize(("rows", "steps"), [(1000, 2000), (70_000, 2500), (2_560_000, 20_000)])
+@pytest.mark.parametrize(("rows", "steps"), [(1000, 2000), (70_000, 5000), (2_560_000, 20_000)])
 def test_a_stack_trains_for_fewer_steps_but_still_sees_all_rows(rows, steps):
     settings = rl.Settings(algorithm="dqn", history={"steps": 2})
     sample = episodes_of(rl.collect("CartPole-v1", 200), settings)

@@ -22,6 +22,7 @@ _SAMPLE_ROWS = 8192
 _PLAUSIBLE_EFFECT = 0.1  # of one decision, as a share of the rewards' root mean square
 _PREDICTION_SLOPE = 0.7  # the prior deviation of the slope on the ensemble's prediction
 _CONFOUNDING_LEVEL = 0.01
+_GAIN_LEVEL = 0.9
 _CAUTIONS = (2.5, 1.0, 0.5, 0.25)
 
 
@@ -197,4 +198,7 @@ def _choose_caution(network: FactoredNetwork, table: TransitionTable, rows: Tens
             chosen = model.unpadded(torch.zeros_like(bounds).scatter_(1, best, weight), candidates)
             gains[index] += (chosen[..., None] * advantages.draws).flatten(0, -2).sum(0)
     gains = gains - gains[0]
-    return _CAUTIONS[int((gains[:, 0] - gains[:, 1:].std(1)).argmax())]
+    gain, error = gains[:, 0], gains[:, 1:].std(1)
+    # Noise always shows some gain, so one that is in doubt is no reason to leave the rule.
+    is_credible = gain >= ndtri(_GAIN_LEVEL) * error
+    return _CAUTIONS[int((gain - error).where(is_credible, -torch.inf).argmax())]
