@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -97,6 +97,10 @@ class ModelActor:
         self.history_steps = inputs.history_steps
         self._adapter, self._items = adapter, items
         self._rng = np.random.default_rng(seed)
+        self._number_names = None
+        """The state features, if all of them are numbers that are taken as they are."""
+        if all(feature.categories is None for feature in self.inputs.state_features):
+            self._number_names = [feature.name for feature in self.inputs.state_features]
         features = self.inputs.action_features
         self._sample = self._sample_candidates
         self._encodings: Floats | Ints
@@ -118,7 +122,13 @@ class ModelActor:
                 self._encodings = np.arange(len(self.inputs.actions))
 
     def decide(self, observations: Sequence[Observation]) -> list[Decision]:
-        states = encode([each.state_features for each in observations], self.inputs.state_features)
+        records = [each.state_features for each in observations]
+        if self._number_names is None:
+            states = encode(records, self.inputs.state_features)
+        else:  # for a few rows, building Arrow columns would take as long as the network does
+            states = np.array(
+                [[*map(each.get, self._number_names)] for each in records], np.float64
+            )
         if self.history_steps:
             histories = [self._history(each) for each in observations]
             states = np.hstack([states, encode_windows(histories, self.inputs).slots()])
@@ -143,12 +153,14 @@ class ModelActor:
         self, states: Floats, observations: Sequence[Observation]
     ) -> list[Decision]:
         lists = [observation.possible_actions or [] for observation in observations]
-        offsets = offsets_of(np.array([len(each) for each in lists]))
+        offsets = np.array([0, *accumulate(map(len, lists))])
         candidates = [candidate for each in lists for candidate in each]
         encoded, known = self._encode_candidates(candidates)
-        choices = Choices(offsets_of(known.astype(np.int64))[offsets], encoded)
-        if not np.diff(choices.offsets).all():
-            raise _mismatch(self._adapter, "in one state, the bundle knows no possible action")
+        choices = Choices(offsets, encoded)
+        if not (known.all() and all(lists)):
+            choices = Choices(offsets_of(known.astype(np.int64))[offsets], encoded)
+            if not np.diff(choices.offsets).all():
+                raise _mismatch(self._adapter, "in one state, the bundle knows no possible action")
         policy = np.zeros(len(candidates))
         policy[known] = np.asarray(self.action_probabilities(states, choices))
         # The Gumbel-max trick: the largest probability / Exp(1) of a state is a sample from it.

@@ -120,14 +120,17 @@ class PolicyNetwork(nn.Module):
         size = min(_CHUNK, max(_VALUES_AT_ONCE // width, 1))
         if self.inputs.candidate is not None and choices is not None:
             size = min(size, max(1, _CHUNK * len(states) // len(choices.candidates)))
-        parts = []
-        for start in range(0, len(states), size):
-            chunk = np.arange(start, min(start + size, len(states)))
-            chunk_choices = take_choices(choices, chunk)
-            outputs = self(**self.arguments(states[chunk], chunk_choices))
-            arrays = (output.double().numpy() for output in outputs)
-            parts.append([self.inputs.space.select_outputs(each, chunk_choices) for each in arrays])
-        return [np.concatenate(chunks) for chunks in zip(*parts, strict=True)]
+        if len(states) <= size:  # as in each step of an environment
+            return self._outputs_at_once(states, choices)
+        chunks = np.split(np.arange(len(states)), range(size, len(states), size))
+        parts = [
+            self._outputs_at_once(states[each], take_choices(choices, each)) for each in chunks
+        ]
+        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+    def _outputs_at_once(self, states: Floats, choices: Choices | None) -> list[Floats]:
+        arrays = (each.double().numpy() for each in self(**self.arguments(states, choices)))
+        return [self.inputs.space.select_outputs(each, choices) for each in arrays]
 
     def action_probabilities(
         self, states: Floats, choices: Choices | None, exploration: Exploration
