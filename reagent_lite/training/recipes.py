@@ -192,12 +192,12 @@ def offline_recipes(
     for variant in variants:
         variant = {"algorithm": algorithm, "n_step": 1} | variant
         sized = size_defaults(settings, Recipe(**variant), rows, tabular)
-        # Beside a specialized learner, Q-learning wins only by a gain that a short run shows too.
-        if _is_specialized(variants[0]) and not _is_specialized(variant):
-            sized["steps"] = max(2000, sized["steps"] // 4)
-        elif is_stacked and not _is_specialized(variant):  # its many inputs overfit sooner
+        if is_stacked and not _is_specialized(variant):  # its many inputs overfit sooner
             two_epochs = 2 * rows // settings.training.batch_size
             sized["steps"] = max(2000, sized["steps"] // 2, two_epochs)
+        elif _is_specialized(variants[0]) and not _is_specialized(variant):
+            # Q-learning wins here only by a gain that a short run shows too.
+            sized["steps"] = max(2000, sized["steps"] // 4)
         if rows >= 1_000_000 and not (tabular or _is_specialized(variant)):
             sized["hidden"] = [256, 256] if on_gpu and rows >= 10_000_000 else [128, 128]
         recipe = make_recipe(settings, space, **sized | variant)
@@ -228,8 +228,10 @@ def _variants(
         if _allows_factored(settings, sample) and not _has_few_long_episodes(sample, rows):
             if _explores_unevenly(sample, sequential):
                 return [factored, *variants]
-            if sample.schema.history and not tabular:  # it picks the few useful inputs out of many
-                variants.append(factored)
+            if sample.schema.history and not tabular:
+                # It best tells the few useful inputs from the noise in the rewards. With one reward
+                # for all steps, the task is control, where one step of improvement is too little.
+                variants.insert(0 if np.ptp(sample.reward) > 0 else len(variants), factored)
         conservative = variants[0] | {"safeguard": "bcq"}
         is_ranking = sample.schema.action_kind == "parametric" and not (sequential or tabular)
         if is_ranking and not asks_for_dqn(settings):

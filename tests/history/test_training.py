@@ -148,15 +148,21 @@ def test_a_run_without_history_is_stored_as_before(data):
     assert "reward" not in plan.normalization.model_dump()
 
 
-def test_the_factored_learner_is_tried_last_on_uniform_logs_with_a_history(tmp_path):
-    data = prepare(rl.collect("CartPole-v1", 1000), tmp_path / "transitions")
+@pytest.mark.parametrize("noise", [0, 1])
+def test_with_a_history_the_factored_learner_is_tried_and_preferred_if_rewards_vary(
+    noise, tmp_path
+):
+    logs = rl.collect("CartPole-v1", 1000)
+    logs["reward"] += noise * np.random.default_rng(0).normal(size=len(logs))
+    data = prepare(logs, tmp_path / "transitions")
 
     def algorithms(**settings):
         plan = plan_offline(data, rl.Settings(**settings), ProcessGroup()).plan
         return [recipe.algorithm for recipe in plan.recipes]
 
     assert algorithms() == ["dqn", "dqn"]
-    assert algorithms(history={"steps": 2}) == ["dqn", "dqn", "factored"]
+    expected = ["factored", "dqn", "dqn"] if noise else ["dqn", "dqn", "factored"]
+    assert algorithms(history={"steps": 2}) == expected
     assert algorithms(history={"steps": 2}, algorithm="dqn") == ["dqn", "dqn"]
 
 

@@ -17,6 +17,7 @@ from reagent_lite.training.planning import logged_action_space, plan_offline
 from reagent_lite.training.recipes import offline_recipes
 from reagent_lite.training.run import Run
 from reagent_lite.training.search import search_space
+from tests.history.problems import episodes_of
 from tests.training.encoders import regularized
 from tests.training.problems import QUICK, create_run, last_checkpoint, prepare, trained
 
@@ -279,6 +280,25 @@ def sample(tmp_path_factory):
     """Sequential logs whose states never recur, from a uniform behavior policy."""
     data = prepare(rl.collect("CartPole-v1", 600), tmp_path_factory.mktemp("cartpole"))
     return plan_offline(data, load_settings(), ProcessGroup()).sample
+
+
+@pytest.mark.parametrize(
+    ("length", "rows", "preferred"),
+    [(300, 70_000, "dqn-4step-bcq"), (30, 7000, "factored-1step"), (300, 10**6, "factored-1step")],
+)
+def test_few_long_episodes_of_a_rule_get_a_safeguard_in_its_place(length, rows, preferred):
+    rng, steps = np.random.default_rng(0), np.arange(3000)
+    explores = rng.random(3000) < 0.05
+    logs = {
+        "mdp_id": (steps // length).astype(str),
+        "sequence_number": steps,
+        "state_features": pa.StructArray.from_arrays([rng.normal(size=3000)], ["x"]),
+        "action": np.where(explores, "other", "usual"),
+        "action_probability": np.where(explores, 0.05, 0.95),
+        "reward": rng.normal(size=3000),
+    }
+    sample = episodes_of(pa.table(logs), load_settings())
+    assert offline_recipes(load_settings(), sample, rows)[0].name == preferred
 
 
 def test_setting_a_recipes_n_step_gives_that_recipe(sample):
