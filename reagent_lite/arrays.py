@@ -22,7 +22,7 @@ def offsets_of(lengths: Ints) -> Ints:
 
 def owners_of(offsets: Ints) -> Ints:
     """The group that each flat position belongs to."""
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    return np.arange(len(offsets) - 1).repeat(offsets[1:] - offsets[:-1])
 
 
 def take_groups(offsets: Ints, groups: Ints) -> tuple[Ints, Ints]:

@@ -53,8 +53,10 @@ class Observation(NamedTuple):
         self, later: "Observation", action: Any, reward: float, steps: int
     ) -> "Observation":
         """The next observation, with this step at the end of a history of at most `steps`."""
+        if not steps:
+            return later
         history = (*self.history, PastStep(self.state_features, action, reward))
-        return later._replace(history=history[-steps:]) if steps else later
+        return later._replace(history=history[-steps:])
 
 
 def make_env(env_id: str) -> Env:

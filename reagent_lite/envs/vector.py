@@ -1,5 +1,6 @@
-"""Fixed-length rollouts in a Gymnasium vector environment, for online training."""
+"""Fixed-length rollouts in several copies of an environment, for online training."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,14 +8,15 @@ import gymnasium
 import numpy as np
 import orjson
 import pyarrow as pa
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from reagent_lite.data.history import PastStep
 from reagent_lite.envs.actors import Actor
-from reagent_lite.envs.adapter import Adapter, Env, Observation, make_env
+from reagent_lite.envs.adapter import Adapter, Observation, make_env
 
 Row = dict[str, Any]
+Outcome = tuple[Observation, float, bool, bool]
+"""The next observation, the reward, and whether the episode terminated or was truncated."""
 
 
 class VectorPlayer:
@@ -26,14 +28,10 @@ class VectorPlayer:
     def __init__(
         self, env_id: str, adapter: Adapter, copies: int, seed: int, *, asynchronous: bool
     ) -> None:
-        vector_env = AsyncVectorEnv if asynchronous else SyncVectorEnv
-        # Resetting by hand keeps an episode's final observation apart from the next one's first.
-        self._envs = vector_env(
-            [partial(_make_copy, env_id, adapter)] * copies, autoreset_mode=AutoresetMode.DISABLED
-        )
+        self._copies = (_InProcesses if asynchronous else _InTurn)(env_id, adapter, copies)
         self._adapter = adapter
-        self._observations = self._observe(*self._envs.reset(seed=seed))
-        self._returns = np.zeros(copies)
+        self._observations = self._copies.reset(range(copies), seed)
+        self._returns = [0.0] * copies
         self.finished: list[float] = []
         """The undiscounted return of each episode that has ended. The caller may clear it."""
 
@@ -52,78 +50,108 @@ class VectorPlayer:
         return table.append_column("next_state_features", states[len(rows) :])
 
     def close(self) -> None:
-        self._envs.close()
+        self._copies.close()
 
     def _step(self, actor: Actor) -> list[Row]:
         """One transition for each copy. A copy whose episode ends is reset."""
-        before = self._observations
-        decisions = actor.decide(before)
+        decisions, history_steps = actor.decide(self._observations), actor.history_steps
         actions = [self._adapter.env_action(each.action, each.index) for each in decisions]
-        observations, rewards, terminal, truncated, infos = self._envs.step(np.array(actions))
-        after = self._observe(observations, infos)
-        self._observations = [
-            earlier.followed_by(later, decision.action, float(reward), actor.history_steps)
-            for earlier, later, decision, reward in zip(
-                before, after, decisions, rewards, strict=True
+        rows, ended = [], []
+        for copy, (after, reward, terminal, truncated) in enumerate(self._copies.step(actions)):
+            before, decision = self._observations[copy], decisions[copy]
+            rows.append(
+                {
+                    "mdp_id": "",
+                    "state": before.state_features,
+                    "possible_actions": before.possible_actions,
+                    "action": decision.action,
+                    "action_index": decision.index,
+                    "action_probability": decision.probability,
+                    "reward": reward,
+                    "next_state": after.state_features,
+                    "possible_next_actions": after.possible_actions,
+                    "time_diff": 1.0,
+                    "terminal": terminal,
+                    "truncated": truncated and not terminal,
+                    "began_earlier": True,
+                    # A rollout may start within an episode, so each row has its own history.
+                    "history": _to_json(before.history) if history_steps else None,
+                    "history_steps": history_steps,
+                }
             )
-        ]
-        self._returns += rewards
-        ended = terminal | truncated
-        if ended.any():
-            self.finished += self._returns[ended].tolist()
-            self._returns[ended] = 0
-            starts = self._observe(*self._envs.reset(options={"reset_mask": ended}))
-            for copy in np.flatnonzero(ended):
-                self._observations[copy] = starts[copy]
-        return [
-            {
-                "mdp_id": "",
-                "state": before[copy].state_features,
-                "possible_actions": before[copy].possible_actions,
-                "action": decision.action,
-                "action_index": decision.index,
-                "action_probability": decision.probability,
-                "reward": float(rewards[copy]),
-                "next_state": after[copy].state_features,
-                "possible_next_actions": after[copy].possible_actions,
-                "time_diff": 1.0,
-                "terminal": bool(terminal[copy]),
-                "truncated": bool(truncated[copy] and not terminal[copy]),
-                "began_earlier": True,
-                # A rollout may start in the middle of an episode, so each row has its own history.
-                "history": _to_json(before[copy].history) if actor.history_steps else None,
-                "history_steps": actor.history_steps,
-            }
-            for copy, decision in enumerate(decisions)
-        ]
+            self._observations[copy] = before.followed_by(
+                after, decision.action, reward, history_steps
+            )
+            self._returns[copy] += reward
+            if terminal or truncated:
+                ended.append(copy)
+        if ended:
+            for copy, start in zip(ended, self._copies.reset(ended), strict=True):
+                self.finished.append(self._returns[copy])
+                self._observations[copy], self._returns[copy] = start, 0.0
+        return rows
 
-    def _observe(self, observations: Any, infos: dict[str, Any]) -> list[Observation]:
-        """After a reset of some copies, the others' possible actions are None."""
-        states = map(
-            self._adapter.state_features, iterate(self._envs.observation_space, observations)
+
+class _InTurn:
+    """Copies in this process. Gymnasium's vector would only stack what is then taken apart."""
+
+    def __init__(self, env_id: str, adapter: Adapter, copies: int) -> None:
+        self._envs, self._adapter = [make_env(env_id) for _ in range(copies)], adapter
+
+    def reset(self, copies: Sequence[int], seed: int | None = None) -> list[Observation]:
+        starts = (self._envs[i].reset(seed=None if seed is None else seed + i) for i in copies)
+        return [self._adapter.observe(*start) for start in starts]
+
+    def step(self, actions: list[Any]) -> list[Outcome]:
+        pairs = zip(self._envs, actions, strict=True)
+        return [_translate(self._adapter, *env.step(action)) for env, action in pairs]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+class _InProcesses:
+    """The same, with each copy in a process of its own."""
+
+    def __init__(self, env_id: str, adapter: Adapter, copies: int) -> None:
+        # Resetting by hand keeps an episode's final observation apart from the next one's first.
+        self._vector = AsyncVectorEnv(
+            [partial(_Translating, env_id, adapter)] * copies, autoreset_mode=AutoresetMode.DISABLED
         )
-        return list(map(Observation, states, infos["possible_actions"]))
+
+    def reset(self, copies: Sequence[int], seed: int | None = None) -> list[Observation]:
+        mask = np.isin(np.arange(self._vector.num_envs), copies)
+        _, infos = self._vector.reset(seed=seed, options={"reset_mask": mask})
+        return list(infos["translated"][mask])
+
+    def step(self, actions: list[Any]) -> list[Outcome]:
+        return list(self._vector.step(np.array(actions))[-1]["translated"])
+
+    def close(self) -> None:
+        self._vector.close()
 
 
-class _PossibleActionsOnly(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A vector stacks each entry of `info`, which fails for an array whose length changes."""
+class _Translating(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Its `info` is one object. A vector stacks each entry, which fails if a length changes."""
 
-    def __init__(self, env: Env, adapter: Adapter) -> None:
-        super().__init__(env)
+    def __init__(self, env_id: str, adapter: Adapter) -> None:
+        super().__init__(make_env(env_id))
         self._adapter = adapter
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        return observation, {"possible_actions": self._adapter.possible_actions(info)}
+        return observation, {"translated": self._adapter.observe(observation, info)}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminal, truncated, info = self.env.step(action)
-        info = {"possible_actions": self._adapter.possible_actions(info)}
-        return observation, reward, terminal, truncated, info
+        result = self.env.step(action)
+        return *result[:4], {"translated": _translate(self._adapter, *result)}
 
 
-def _make_copy(env_id: str, adapter: Adapter) -> Env:
-    return _PossibleActionsOnly(make_env(env_id), adapter)
+def _translate(
+    adapter: Adapter, observation: Any, reward: Any, terminal: bool, truncated: bool, info: Row
+) -> Outcome:
+    return adapter.observe(observation, info), float(reward), bool(terminal), bool(truncated)
 
 
 def _to_json(history: tuple[PastStep, ...]) -> str:

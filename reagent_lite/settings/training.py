@@ -139,7 +139,7 @@ class Ppo(Section):
     """How far from 1 the ratio of an action's new probability to its old one may usefully move."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """GAE's lambda: 0 is the TD error, and 1 the whole return less the value."""
-    entropy_weight: NonNegativeFloat = 0.0
+    entropy_weight: NonNegativeFloat = 0.01
     """The bonus for the policy's entropy, against advantages with a deviation of 1."""
     value_weight: PositiveFloat = 0.5
     """The weight of the value's squared error."""

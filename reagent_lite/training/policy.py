@@ -111,9 +111,9 @@ class PolicyNetwork(nn.Module):
     def arguments(self, states: Floats, choices: Choices | None) -> dict[str, Tensor]:
         """The graph's inputs, by name."""
         arrays = self.inputs.space.network_inputs(states, choices)
-        return {name: torch.tensor(array) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def outputs(self, states: Floats, choices: Choices | None) -> list[Floats]:
         """Each output: ragged like `choices`, or one row a state for continuous actions."""
         width = self.inputs.state.width + self.inputs.action_width

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from reagent_lite.training.algorithms import Algorithm
 from reagent_lite.training.batch import Batch
@@ -132,20 +131,20 @@ class Trainer:
             gradient.mul_((limit / gradient.norm()).clamp_(max=1))
         if self._decay is not None:
             self._online_weights.mul_(1 - self._learning_rate * self._decay)
-        adamw(
+        # The operator behind `torch.optim.AdamW(fused=True)`, whose Python takes longer than it.
+        torch._fused_adamw_(
             [self._online_weights],
             [gradient],
             [self._momentum],
             [self._variance],
             [],
-            [self._adam_steps],
-            fused=True,
-            amsgrad=False,
+            [self._adam_steps.add_(1)],
+            lr=self._learning_rate,
             beta1=0.9,
             beta2=0.999,
-            lr=self._learning_rate,
             weight_decay=self.recipe.weight_decay if self._decay is None else 0.0,
             eps=1e-8,
+            amsgrad=False,
             maximize=False,
         )
 

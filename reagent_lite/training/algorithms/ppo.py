@@ -19,6 +19,9 @@ from reagent_lite.training.plan import ValueScale
 from reagent_lite.training.recipes import Recipe
 from reagent_lite.training.transitions import TransitionTable
 
+# Until a sparse reward is found, advantages are the value's small errors. Scaled up to a deviation
+# of 1 they would outweigh the entropy bonus, and end the exploration.
+_LEAST_DEVIATION = 0.1
 _EDGE = 1 - 1e-6  # keeps an action at the very end of its range from mapping to infinity
 
 
@@ -70,7 +73,13 @@ class PPO(Algorithm[CategoricalPolicy | GaussianPolicy]):
         self, inputs: Inputs, recipe: Recipe, scale: ValueScale, encoder: EncoderFactory | None
     ) -> None:
         policy = CategoricalPolicy if inputs.space.finite else GaussianPolicy
-        super().__init__(policy(inputs, recipe, encoder), recipe)
+        network, step = policy(inputs, recipe, encoder), scale.step
+        if step is not None and step.discount < 1:
+            # Time-outs make the warm-up's returns fall short of their value. The errors of a value
+            # that is still on its way there would pass for advantages.
+            usual = scale.to_network_units(step.reward_mean / (1 - step.discount))
+            nn.init.constant_(network.value[-1].get_parameter("bias"), usual)
+        super().__init__(network, recipe)
 
     def bellman_target(self, batch: Batch) -> Tensor:
         """[B, 3]: reward + discount * V(next observation), V(observation), log π(action).
@@ -112,5 +121,7 @@ def with_advantages(one_step: Tensor, table: TransitionTable, gae_lambda: float)
     continues[-1:] = False
     decay = gae_lambda * table.discount * continues
     advantage = losses.generalized_advantage(td_target - value, decay)
-    standardized = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+    standardized = (advantage - advantage.mean()) / advantage.std(correction=0).clamp(
+        min=_LEAST_DEVIATION
+    )
     return torch.stack([value + advantage, standardized, log_probability], dim=1)
