@@ -220,4 +220,5 @@ class _Learner:
         recorder.add_to_curves(checkpoint.recipe, checkpoint.step, {curve: mean_return})
         recorder.save_checkpoint(checkpoint, weights)
         recorder.save_progress(0, checkpoint.step)
-        self._seconds_testing += time.perf_counter() - began
+        if not self._settings.online.actors:  # those on Ray finish their rollouts meanwhile
+            self._seconds_testing += time.perf_counter() - began
