@@ -16,7 +16,7 @@ _MAX_BATCH_PER_DEVICE = 4096
 _MAX_VALUES_PER_BATCH = 2**24  # of one device: 64 MB in each layer
 _MAX_MEMBERS = 8  # serving runs every one of them
 # Multiply-adds in a batch's forward pass. Below these an update is mostly fixed costs, which
-# dividing the batch does not reduce. See "Several devices" in docs/benchmarks.md.
+# dividing the batch does not reduce. docs/benchmarks.md has the cost model.
 _SMALL_ON_CPU, _SMALL_ON_GPU = 2**25, 2**31
 
 
