@@ -38,13 +38,13 @@ def last_event(run: Path, name: str) -> float:
 
 @contextmanager
 def timed(owner: type, method: str) -> Iterator[list[float]]:
-    """Yields the seconds that each call of the method takes."""
+    """Yields the CPU seconds that each call of the method takes."""
     seconds, original = [], getattr(owner, method)
 
     def timing(*arguments, **options):
-        began = time.perf_counter()
+        began = time.process_time()
         original(*arguments, **options)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.process_time() - began)
 
     with patch.object(owner, method, timing):
         yield seconds
@@ -61,7 +61,9 @@ def inference_microseconds(run: Path, env: str) -> float:
         for each in starts:
             policy.act(each.state_features, possible_actions=each.possible_actions)
 
-    return 1e6 * min(timeit.repeat(decide, number=1, repeat=5)) / len(starts)
+    return (
+        1e6 * min(timeit.repeat(decide, timer=time.process_time, number=1, repeat=5)) / len(starts)
+    )
 
 
 def trial(env: str, kind: str, seed: int, work: Path) -> dict[str, object]:

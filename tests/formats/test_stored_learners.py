@@ -20,4 +20,7 @@ def test_the_bundle_and_a_new_export_of_the_run_decide_as_they_did(run, tmp_path
         for answer, expected in zip(answers, then["answers"][run], strict=True):
             for key, values in expected.items():
                 assert answer[key] == pytest.approx(values, abs=1e-3)
-    assert rl.read_report(tmp_path / run).model_version == rl.Policy(tmp_path / run).manifest.model_version
+    assert (
+        rl.read_report(tmp_path / run).model_version
+        == rl.Policy(tmp_path / run).manifest.model_version
+    )
