@@ -42,7 +42,8 @@ def format_together(*numbers: float) -> list[str]:
 
 def _with_commands(text: str) -> Markup:
     """A message, with the commands and flags that it quotes for the terminal set as code."""
-    return Markup(re.sub(r"`((?:reagent-lite|--)[^`]*)`", r"<code>\1</code>", escape(text)))
+    escaped = str(escape(text))  # given a Markup, `re.sub` would escape the tags that it adds
+    return Markup(re.sub(r"`((?:reagent-lite|--)[^`]*)`", r"<code>\1</code>", escaped))
 
 
 @cache

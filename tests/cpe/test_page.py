@@ -84,6 +84,15 @@ def test_the_page_in_a_browser(report, browser, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_quoted_command_is_set_as_code_and_its_text_stays_text(report, browser, tmp_path):
+    step = report.next_step.model_copy(update={"text": "Run `reagent-lite serve <b>` on <i>."})
+    report.model_copy(update={"next_step": step}).save(tmp_path)
+    page = opened(browser, tmp_path, 1280)
+    assert "Run reagent-lite serve <b> on <i>." in page.inner_text("main")
+    assert "reagent-lite serve <b>" in page.locator("code").all_inner_texts()
+
+
+@pytest.mark.slow
 def test_segments_and_the_tree_in_a_browser(logs, browser, tmp_path):
     kinds = [{ODD: ODD if row % 2 else "plain"} for row in range(len(logs))]
     logs = with_column(logs, "state_features", kinds)
