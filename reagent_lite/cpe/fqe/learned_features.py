@@ -70,7 +70,14 @@ def fit_network(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(int(rng.integers(2**31)))
         network = Network(pairs, targets.shape[1])
-    _fit(network, pairs, rows, torch.tensor(targets, dtype=torch.float32), rng)
+    # The batches are too small to divide, and on a busy machine each of their many operations
+    # would wait for a second thread to be scheduled.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        _fit(network, pairs, rows, torch.tensor(targets, dtype=torch.float32), rng)
+    finally:
+        torch.set_num_threads(threads)
     return network
 
 
